@@ -62,7 +62,8 @@
       ../patches/pruned-expert-count.patch
       ../patches/refuse-while-stopping.patch
       ../patches/sparse-attention-unsplit.patch
-      # These four do nothing until an arm switches them on.
+      # These five do nothing until an arm switches them on.
+      ../patches/graph-attention.patch
       ../patches/marlin-moe-atomic-add.patch
       ../patches/glm-sharded-sampling.patch
       ../patches/sm90-decode-gemm.patch
@@ -76,11 +77,12 @@
 
   # What default adds. A kernel is listed here only once it has won its measurement.
   tuned.args.compilation-config = {
-    # A step that holds a short prompt replays graphs too, all but its attention. Wider ones would cost context.
+    # A step that holds a short prompt replays graphs too, all but its indexers. Wider ones would cost context.
     cudagraph_mode = "FULL_AND_PIECEWISE";
     prefill_cudagraph_capture_token_sizes = [ 128 192 256 320 384 512 640 768 1008 ];
   };
   tuned.env = {
+    KILN_GRAPH_ATTENTION = "1";
     VLLM_GLM52_SM90_FUSED_A_GEMM = "1";
     VLLM_GLM52_SM90_FUSED_MOE = "1";
     VLLM_GLM52_SM90_PREFILL_MOE = "1";
