@@ -27,14 +27,25 @@ let
     };
   };
 
-  unpatched = run {
+  patchedSources = run {
     name = "precompiled-sources";
     program = "kiln.builders.precompiled_sources";
     spec = { sources = "${compiled}/sources.json"; layers = final.patchLayers; };
   };
+
+  # A list that a target brings must not stop the build of another vLLM, whose kernels may take other arguments.
+  fits = list:
+    let
+      made = (builtins.fromJSON (builtins.readFile list)).versions;
+      differs = name: let pin = pins.find "wheels" "wheel" name; in pin.version != made.${name} || pin.local or false;
+      others = builtins.filter differs (builtins.attrNames made);
+    in
+    others == [ ] || builtins.trace
+      "warning: ${baseNameOf list} was made with another ${builtins.head others}, so its kernels will compile at start-up (docs/start-up.md)"
+      false;
 in
 {
-  inherit compiled;
+  inherit compiled fits;
   files = if lists == [ ] then { } else { "usr/share/kiln/precompiled.zip" = "${compiled}/kernels.zip"; };
-  reports = optional (lists != [ ]) unpatched;
+  reports = optional (lists != [ ]) patchedSources;
 }

@@ -46,7 +46,7 @@
 
   marlinTypes = [ "bfloat16_fe2m1f" ];
   flashinferModules = [ "sampling" "trtllm_comm" ];
-  # What the fast-start arm compiles with the image. docs/start-up.md says how to make it again.
+  # What is compiled with the image, and not at start-up. docs/start-up.md says how to make it again.
   kernelLists = [ ./glm-5.2-4xh200.kernels.json ];
 
   # Upstream cannot start without these, so stock has them too.
@@ -57,6 +57,7 @@
     patches = [
       ../patches/allreduce-fusion-ceiling.patch
       ../patches/default-thinking-budget.patch
+      ../patches/fast-start.patch
       ../patches/glm-tool-call-recovery.patch
       ../patches/glm4-mtp-local-argmax.patch
       ../patches/pruned-expert-count.patch

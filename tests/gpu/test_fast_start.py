@@ -1,4 +1,4 @@
-"""A `fast-start` image from an empty cache, with every compiler refused."""
+"""The image from an empty cache, with every compiler refused."""
 
 import os
 import subprocess
@@ -10,7 +10,7 @@ from kiln.runtime import facts
 from kiln.runtime.selftest.server import FIXED_CACHE
 
 pytestmark = pytest.mark.skipif(
-    PRECOMPILING_PATCH not in facts.read().patches, reason="needs the fast-start arm"
+    PRECOMPILING_PATCH not in facts.read().patches, reason="this image has no precompiled kernels"
 )
 
 

@@ -5,17 +5,18 @@ import shutil
 from pathlib import Path
 
 import pytest
+from support.commands import kiln
 from support.in_image import CONFINED, last_json
 
 from kiln import gpucode
-from kiln.errors import KilnError
+from kiln.cli import _building
 from kiln.gpucode.listing import PRECOMPILED
 from kiln.host import nix
 from kiln.jit import wanted
 
 TESTS = Path(__file__).parents[1]
 LIST = TESTS.parent / "targets/glm-5.2-4xh200.kernels.json"
-ARM = "default+fast-start"
+ARM = "default"
 EDITED = "vllm/v1/worker/gpu/buffer_utils.py"
 EDIT = f"--- a/{EDITED}\n+++ b/{EDITED}\n@@ -403,0 +404 @@\n+    row_ptr += 1\n"
 
@@ -70,27 +71,29 @@ def test_every_listed_variant_has_a_hash_that_the_doctor_holds_to_the_file(image
 
 def test_a_patch_edit_compiles_no_kernel_again(flake):
     """Arms differ by their patches, so they show what an edit would."""
-    arms = ("fast-start", "fast-start+marlin-atomic+sparse-decode")
+    arms = ("control", "default+marlin-atomic+draft-nvfp4")
     assert len({flake.derivation(arm, "precompiled.compiled") for arm in arms}) == 1
 
 
-def test_a_patch_to_a_kernel_is_compiled_or_stops_the_build(flake, built, tmp_path):
+def test_a_patch_to_a_kernel_is_compiled_or_named(flake, built, tmp_path, capsys):
     def build(precompile, part):
         overlay = f"""final: prev: {{
           patches = prev.patches ++ [ (builtins.toFile "edit.patch" {json.dumps(EDIT)}) ];
           precompile = prev.precompile // {precompile};
         }}"""
-        chain = f"[ overlays.control overlays.fast-start ({overlay}) ]"
+        chain = f"[ overlays.control ({overlay}) ]"
         arm = f'lib.mkArm {{ name = "edited"; overlays = {chain}; }}'
-        expression = f'with builtins.getFlake "{flake.url}"; ({arm}).precompiled.{part}'
+        expression = f'with builtins.getFlake "{flake.url}"; ({arm}).{part}'
         nix.run("nix", "build", "--impure", "--out-link", tmp_path / "result", "--expr", expression)
         return tmp_path / "result"
 
-    with pytest.raises(KilnError, match=f"a patch changes {EDITED}, which"):
-        build("{ }", "reports")
+    _building.warn_of_compiling(layout := build("{ }", "image"))
+    assert f"a patch changes {EDITED}, so its kernels will compile" in capsys.readouterr().err
+    assert f"not precompiled {EDITED}" in " ".join(kiln("inspect", layout).out.split())
 
     sample = json.dumps((TESTS / "samples/kernel-list-1.json").read_text())
-    edited = build(f'{{ patched = true; lists = [ (builtins.toFile "list.json" {sample}) ]; }}', "compiled")
+    only_that = f'{{ patched = true; lists = [ (builtins.toFile "list.json" {sample}) ]; }}'
+    edited = build(only_that, "precompiled.compiled")
     before, after = (
         gpucode.scan(folder / "kernels.zip")["kernels"]
         for folder in (built(ARM, "precompiled.compiled"), edited)

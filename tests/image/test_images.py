@@ -54,7 +54,7 @@ def test_the_image_is_within_its_budget(arm):
     assert sum(sizes(arm).values()) <= 4.5e9
 
 
-@pytest.mark.parametrize("arm", sorted(IMAGES.keys() - {"default", "stock", "fast-start"}))
+@pytest.mark.parametrize("arm", sorted(IMAGES.keys() - {"default", "stock"}))
 def test_a_patched_arm_costs_under_a_megabyte_more(arm):
     assert 0 < sum(size for digest, size in sizes(arm).items() if digest not in sizes("default")) < 1e6
 

@@ -11,12 +11,12 @@ from support import gpucode as made
 from kiln import gpucode
 from kiln.builders import precompiled_sources
 from kiln.errors import KilnError, UsageError
-from kiln.formats import server_log
+from kiln.formats import flags, server_log
 from kiln.gpucode.elf import DamagedError
 from kiln.gpucode.listing import PRECOMPILED
 from kiln.jit import for_deepgemm, shelf, wanted
 from kiln.jit.wanted import Variant
-from kiln.runtime import facts, serve
+from kiln.runtime import facts, quick_start, serve
 from kiln.runtime.doctor import libraries
 
 ROOT = Path(__file__).parents[2]
@@ -151,13 +151,27 @@ def test_the_doctor_sees_precompiled_kernels_that_only_one_side_has():
 
 def test_the_strict_switch_is_never_ignored():
     image = facts.Facts("ab" * 32, "default", [], {})
-    with pytest.raises(UsageError, match=r"build default\+fast-start"):
+    with pytest.raises(UsageError, match=r"lacks fast-start\.patch"):
         serve.environment(image, {"KILN_STRICT_KERNELS": "1"})
     image = replace(image, patches=["fast-start"])
     with pytest.raises(UsageError, match="must be 0 or 1, not 'yes'"):
         serve.environment(image, {"KILN_STRICT_KERNELS": "yes"})
     assert serve.environment(image, {"KILN_STRICT_KERNELS": "1"})["FLASHINFER_DISABLE_JIT"] == "1"
     assert "FLASHINFER_DISABLE_JIT" not in serve.environment(image, {"KILN_STRICT_KERNELS": "0"})
+
+
+@pytest.mark.parametrize(
+    ("patches", "user", "names"),
+    [
+        (["fast-start"], [], {"VLLM_WORKER_MULTIPROC_METHOD", "TORCH_COMPILE_DISABLE"}),
+        (["fast-start"], ["-cc.mode=3"], {"VLLM_WORKER_MULTIPROC_METHOD"}),
+        (["fast-start"], ["--compilation-config={}"], {"VLLM_WORKER_MULTIPROC_METHOD"}),
+        ([], [], set()),
+    ],
+)
+def test_torch_compile_is_turned_off_only_where_the_flags_leave_it_nothing_to_do(patches, user, names):
+    image = facts.Facts("ab" * 32, "default", ["--compilation-config", '{"mode": 0}'], {}, patches=patches)
+    assert quick_start.defaults(image, flags.effective(image.args, user)).keys() == names
 
 
 def test_the_start_up_check_reports_what_was_compiled_or_refused(capsys, monkeypatch):

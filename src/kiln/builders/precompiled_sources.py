@@ -1,4 +1,4 @@
-"""Stop the build if a patch changes a precompiled kernel, which would then compile at start-up after all."""
+"""The record's list of patched files that precompiled kernels were made from. Theirs compile at start-up."""
 
 import hashlib
 import json
@@ -7,7 +7,6 @@ from typing import Any
 
 from kiln.builders import unpack
 from kiln.builders.places import SITE_PACKAGES
-from kiln.errors import KilnError
 
 
 def first_lines(text: bytes, count: int) -> str:
@@ -25,12 +24,6 @@ def changed(sources: dict[str, tuple[int, str]], patched: Path) -> list[str]:
 
 def build(spec: dict[str, Any], out: Path) -> None:
     unpack.build(spec, root := Path("patched").absolute())
-    if names := changed(json.loads(Path(spec["sources"]).read_bytes()), root / SITE_PACKAGES):
-        mend = (
-            "add `precompile = prev.precompile // { patched = true; };` to the overlay"
-            if names[0].startswith("vllm/")
-            else "only vLLM's own are precompiled with their patches, so set `precompile = { };`"
-        )
-        raise KilnError(f"a patch changes {names[0]}, which precompiled kernels are made from; {mend}")
+    names = changed(json.loads(Path(spec["sources"]).read_bytes()), root / SITE_PACKAGES)
     out.mkdir()
-    (out / "record.json").write_text("{}")
+    (out / "record.json").write_text(json.dumps({"not_precompiled": names} if names else {}))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from kiln.formats import target
 from kiln.formats.shape import Json
+from kiln.progress import say
 
 
 def add_choice(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +22,15 @@ def add_choice(parser: argparse.ArgumentParser) -> None:
     whose.add_argument(
         "--flake", type=Path, metavar="DIR", help="a flake of your own, which chooses the target"
     )
+
+
+def warn_of_compiling(layout: Path) -> None:
+    for name in json.loads((layout / "record.json").read_bytes()).get("not_precompiled", []):
+        mend = "; to compile them with the image, add `precompile = prev.precompile // { patched = true; };`"
+        say(
+            f"warning: a patch changes {name}, so its kernels will compile at start-up, with no hash"
+            + (mend if name.startswith("vllm/") else "")
+        )
 
 
 def summary(arm: str, layout: Path) -> Json:

@@ -32,6 +32,7 @@ def run(args: argparse.Namespace) -> int:
             source.set_up()
         except KilnError as error:  # a binary cache can give the image to a host that reaches no index
             say(f"the image is built, but `kiln setup` must succeed before `nix flake check` can: {error}")
+    _building.warn_of_compiling(layout)
     result = _building.summary(args.arm, layout) | {"layout": str(layout)}
     if args.json:
         _options.print_json(result)

@@ -90,6 +90,7 @@ def _sections(record: Record) -> dict[str, list[tuple[str, object]]]:
             ("Marlin hash", marlin["sha256"]),
             ("Marlin kernels", f"{marlin.get('kernels')} for {marlin.get('arch')}"),
             *(("Marlin library", library["path"]) for library in marlin["libraries"]),
+            *(("not precompiled", name) for name in record.get("not_precompiled", [])),
             ("oldest driver", driver.get("version") if isinstance(driver, dict) else None),
         ],
         "Serve arguments": [

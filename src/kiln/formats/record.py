@@ -90,6 +90,7 @@ class Record(_Record, total=False):
     target: Json  # read it through kiln.formats.target
     csrc: Csrc
     overwrites: dict[str, Overwrite]  # by path: what extra layers put over other layers' files
+    not_precompiled: list[str]  # patched files, whose listed kernels compile at start-up after all
 
 
 def assemble(arm: str, serve: Serve, reports: Iterable[Json], layers: Sequence[Mapping[str, Any]]) -> Record:

@@ -45,7 +45,7 @@ class Flake:
         return [self.root / "nix/locks"]
 
     def evaluate(self, attribute: str, function: str = "x: x") -> Any:
-        return json.loads(nix.run("nix", "eval", "--json", f"{self.url}#{attribute}", "--apply", function))
+        return nix.evaluate(f"{self.url}#{attribute}", "--apply", function)
 
     def arms(self) -> list[str]:
         return sorted(summaries(self.root / "overlays"))

@@ -117,6 +117,17 @@ def run(*command: str | Path) -> str:
     return capture(*command).output
 
 
+def evaluate(*what: str) -> Any:
+    """An expression's value. Its warnings are passed on, each only once."""
+    done = capture("nix", "eval", "--json", *what)
+    for warning in re.findall(r"^trace: (warning: .*)", done.errors, re.MULTILINE):
+        _say_once(warning)
+    return json.loads(done.stdout)
+
+
+_say_once = cache(say)
+
+
 def fixed_path(sha256: str, name: str) -> Path | None:
     """Where the store has a file of this hash and name, if it does."""
     if not (shutil.which("nix-store") and Path("/nix/store").is_dir()):

@@ -55,7 +55,9 @@ def _in_use(image: facts.Facts, model: Path, words: Sequence[str]) -> list[wante
 def add(path: Path, model: Path, words: Sequence[str]) -> str:
     image = facts.read()
     if PRECOMPILING_PATCH not in image.patches:
-        raise KilnError(f"the arm {image.arm} cannot tell what it compiles; build {image.arm}+fast-start")
+        raise KilnError(
+            f"without {PRECOMPILING_PATCH}.patch, the arm {image.arm} cannot tell what it compiles"
+        )
     os.environ.update(serve.environment(image, os.environ))
     versions = {name: metadata.version(name) for name in PACKAGES}
     made_with, before = wanted.parse(path.read_bytes(), str(path)) if path.exists() else (versions, [])

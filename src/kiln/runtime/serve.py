@@ -10,7 +10,7 @@ from pathlib import Path
 from kiln.errors import KilnError, UsageError
 from kiln.formats.flags import Flags
 from kiln.formats.server_log import PRECOMPILING_PATCH
-from kiln.runtime import arguments, caches, compat, facts, invocation, strict
+from kiln.runtime import arguments, caches, compat, facts, invocation, quick_start, strict
 from kiln.runtime.checkpoint.serving import Serving
 from kiln.runtime.checkpoint.verdict import require_servable
 from kiln.runtime.environment import LIBRARY_FOLDERS, cache_key, image_environment
@@ -22,7 +22,9 @@ def environment(image: facts.Facts, given: Mapping[str, str]) -> dict[str, str]:
     environ = {**image_environment(image.image_id), **image.env, **given}
     if strict.is_on(environ):
         if PRECOMPILING_PATCH not in image.patches:
-            raise UsageError(f"{strict.SWITCH}=1 needs precompiled kernels; build {image.arm}+fast-start")
+            raise UsageError(
+                f"{strict.SWITCH}=1 needs precompiled kernels; this image lacks {PRECOMPILING_PATCH}.patch"
+            )
         environ = strict.IMPLIED | environ
     # A site's own LD_LIBRARY_PATH goes first, but must not hide the driver or CUDA.
     folders = [*filter(None, environ["LD_LIBRARY_PATH"].split(":")), *LIBRARY_FOLDERS]
@@ -65,8 +67,7 @@ def _say(message: object) -> None:
     print(f"kiln: {printable_lines(message)}", file=sys.stderr, flush=True)
 
 
-def _server_command(image: facts.Facts, user: Sequence[str], environ: Mapping[str, str]) -> list[str]:
-    asked = request(image, user)
+def _server_command(image: facts.Facts, asked: Flags, environ: Mapping[str, str]) -> list[str]:
     compat.require_driver(environ)
     caches.prepare(image.image_id, environ)
     caches.require_shared_memory(asked.offloaded_gib)
@@ -91,7 +92,9 @@ def main(user: Sequence[str] | None = None) -> int:
                 # With no platform at all, vLLM cannot even print its help or `collect-env`.
                 environ.setdefault("VLLM_TARGET_DEVICE", "cpu")
         else:
-            argv = _server_command(image, user, environ)
+            asked = request(image, user)
+            environ = quick_start.defaults(image, asked) | environ
+            argv = _server_command(image, asked, environ)
         # Python ignores these, and a program would inherit that.
         for number in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)
