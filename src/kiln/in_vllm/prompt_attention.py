@@ -35,7 +35,7 @@ def _obstacle(layer: Any) -> str | None:
 
 
 def _stays_in_graph(layer: Any, tokens: int) -> bool:
-    if not (BreakableCUDAGraphCapture.is_active() and in_piecewise_cudagraph()):
+    if not (switches.is_on(SWITCH) and BreakableCUDAGraphCapture.is_active() and in_piecewise_cudagraph()):
         return False
     if obstacle := _obstacle(layer):
         logger.warning_once("%s is set, but falling back to a break at every layer: %s", SWITCH, obstacle)
@@ -63,8 +63,6 @@ def _without_dense_attention(layer: Any) -> Iterator[None]:
 def break_during_capture(attend: Callable[..., None]) -> Callable[..., None]:
     """For the method that runs a layer's indexer and then its attention. The indexer has its own break."""
     from_python: Callable[..., None] = eager_break_during_capture(attend)
-    if not switches.is_on(SWITCH):
-        return from_python
 
     @functools.wraps(attend)
     def either(layer: Any, positions: torch.Tensor, *args: Any, **kwargs: Any) -> None:

@@ -1,0 +1,68 @@
+"""Agents' turns on `default`, from an empty cache with every compiler refused, on one rank and on four."""
+
+import pytest
+from support.gpu_server import serve
+
+from kiln.formats import server_log
+from kiln.gate import agent_loop
+from kiln.runtime import facts
+from kiln.runtime.selftest import answers, numbers
+from kiln.runtime.small_glm.checkpoint import write_checkpoint
+from kiln.runtime.small_glm.design import SHAPES
+
+pytestmark = pytest.mark.skipif(
+    "KILN_GRAPH_ATTENTION" not in facts.read().env, reason="needs the default arm"
+)
+
+# Longer than the indexer's choice, and than any graph.
+HISTORY = 3072
+
+
+@pytest.fixture(scope="module", params=[1, 4])
+def server(request, tmp_path_factory):
+    ranks, folder = request.param, tmp_path_factory.mktemp("turns")
+    write_checkpoint(SHAPES["nvfp4"].cut(ranks, of=4), folder / "model")
+    env = {name: str(folder / name) for name in ("DG_JIT_CACHE_DIR", "TRITON_CACHE_DIR", "VLLM_CACHE_ROOT")}
+    env["KILN_STRICT_KERNELS"] = "1"
+    args = ["--served-model-name=glm", "--enable-prompt-tokens-details"]
+    with serve(folder / "model", folder / "server.log", args, env, ranks) as running:
+        yield running
+
+
+def next_token(server, prompt, salt):
+    """Its likeliest values, and how much of the prompt was cached."""
+    options = {"max_tokens": 1, "temperature": 0, "logprobs": 20, "return_tokens_as_token_ids": True}
+    reply = server.post("/v1/completions", prompt=prompt, cache_salt=salt, **options)
+    cached = (reply["usage"]["prompt_tokens_details"] or {}).get("cached_tokens", 0)
+    return reply["choices"][0]["logprobs"]["top_logprobs"][0], cached
+
+
+def distance(one, other):
+    return numbers.rms([one[token] - other[token] for token in one.keys() & other.keys()])
+
+
+def test_a_result_in_a_graph_among_decoding_requests_gives_the_whole_prompts_logits(server, record_property):
+    history, another, *results = numbers.prompts([HISTORY, HISTORY, 30, 200, 256, 800], seed=0)
+    wholes = [next_token(server, history + result, f"whole {len(result)}")[0] for result in results]
+    next_token(server, history, "turns")
+    others = {"prompt": numbers.prompts([100] * 9, seed=1), "max_tokens": 4000, "ignore_eos": True}
+    next(decoding := server.stream("/v1/completions", **others))
+    turns = [next_token(server, history + result, "turns") for result in results]
+    decoding.close()
+
+    assert "Graphs for prompts hold attention" in server.log()
+    assert min(cached for _, cached in turns) >= HISTORY - 128
+    errors = [distance(turn, whole) for (turn, _), whole in zip(turns, wholes, strict=True)]
+    record_property("rms", errors)
+    assert all(error < answers.BF16_ERROR for error in errors)
+    # The history does matter to these logits.
+    assert not distance(next_token(server, another + results[0], "turns")[0], wholes[0]) < answers.BF16_ERROR
+
+
+def test_the_agent_loop_runs_no_compiler(server):
+    # Four ranks on one GPU would take minutes over the benchmark's histories.
+    workload = agent_loop.Workload(turns=2, min_history=2000, max_history=9000, output_tokens=24)
+    for play in (agent_loop.fill, agent_loop.run):
+        assert agent_loop.summary(play(server.url, "glm", workload, timeout_s=600))["errors"] == []
+    assert server_log.COMPILING not in server.log()
+    assert server_log.faults(server.log()) == []
