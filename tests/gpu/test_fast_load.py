@@ -1,0 +1,24 @@
+"""`fast-load` against vLLM's default loader, once every weight is in its kernel's layout."""
+
+from dataclasses import replace
+
+import pytest
+from support.gpu_server import PATIENCE_S
+from support.loaders import differing, load_each
+
+from kiln.runtime import facts
+from kiln.runtime.small_glm.checkpoint import write_checkpoint
+from kiln.runtime.small_glm.design import SHAPES
+
+pytestmark = pytest.mark.skipif("fast-load" not in facts.read().patches, reason="needs the patch fast-load")
+
+
+@pytest.mark.parametrize("ranks", [1, 4])
+def test_every_parameter_has_the_default_loaders_bytes(ranks, tmp_path):
+    write_checkpoint(replace(SHAPES["nvfp4"].cut(ranks, of=4), experts=40), tmp_path / "model")
+    ours, theirs = load_each(["kiln", "default"], tmp_path / "model", tmp_path, ranks, PATIENCE_S).values()
+
+    assert len(ours) == len(theirs) == ranks
+    assert "tensors with kiln's reader" in (tmp_path / "kiln/server.log").read_text()
+    assert "kiln's reader" not in (tmp_path / "default/server.log").read_text()
+    assert differing(ours, theirs) == []
