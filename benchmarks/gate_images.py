@@ -1,29 +1,73 @@
 """Gate real images on a GPU, with kiln starting and stopping them: a slow one, a wrong one, and `default`.
 
-It deploys `stock` on a channel of its own, and exits 0 if the first two fail for their reasons and the
-third is promoted. The slow and the wrong one are `default` with one flag more. It needs the GPUs to itself.
+It exits 0 if the first two fail for their reasons and the third is promoted. The slow and the wrong one are
+`default` with other flags. Each trial has its own ledger, and treats the machine as a spare node.
 """
 
 import argparse
 import json
+import random
 import re
 import shlex
+import string
 import subprocess
 import sys
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kiln.gate.api import CHAT, Api
-from kiln.gate.gates.accuracy import final_number, request_for
+import tomllib
+
 from kiln.gate.gates.startup import TOOL
 
-CHANNEL, PORT = "gate-trial", 18001
-SLOW = "--enforce-eager"
-WRONG = shlex.join(["--hf-overrides", json.dumps({"routed_scaling_factor": 0.25})])
+CHANNEL = "gate-trial"
+DEMANDED = ["startup", "fixed-work", "accuracy", "replay"]
+Tables = dict[str, dict[str, Any]]
 
+
+@dataclass(frozen=True)
+class Trial:
+    baseline: str
+    gates: list[str]
+    reason: str  # the pattern of the verdict's reason
+    flags: list[str] = field(default_factory=list)
+    small: Tables = field(default_factory=dict)  # what it changes in the small GLM's plan
+
+
+TRIALS = {
+    "startup": Trial("stock", ["startup"], "every gate passed"),
+    "slow": Trial(
+        "default",
+        ["startup", "fixed-work"],
+        "fixed-work: worse",
+        ["--enforce-eager", "--max-num-seqs=1"],
+        {
+            "fixed-work": {
+                "input_tokens": 256,
+                "output_tokens": 12,
+                "requests_per_stream": 1,
+                "first_token_requests": 4,
+                "steps": [2],
+                "kernel_time": False,
+            },
+            "agent-loop": {"agents": 3, "turns": 2},
+        },
+    ),
+    "wrong": Trial(
+        "stock",
+        ["startup", "accuracy"],
+        "accuracy: (score|greedy answers)",
+        ["--hf-overrides", json.dumps({"routed_scaling_factor": 25.0})],
+    ),
+    "promote": Trial("stock", DEMANDED, "every gate passed"),
+}
+
+SMALL_GLM_ARGS = (
+    "--tensor-parallel-size=1 --max-model-len=8192 --max-num-seqs=16 "
+    "--kv-cache-memory-bytes=1500000000 --gpu-memory-utilization=0.05"
+)
 # Random weights give a tool call, or a number, only where a grammar leaves them no other choice.
-SMALL_GLM_ARGS = "-tp 1 --max-model-len=8192 --max-num-seqs=16 --kv-cache-memory-bytes=1500000000"
-SMALL_GLM: dict[str, dict[str, Any]] = {
+SMALL_GLM: Tables = {
     "startup": {
         "extra_body": {
             "tools": [{"type": "function", "function": TOOL | {"strict": True}}],
@@ -32,25 +76,30 @@ SMALL_GLM: dict[str, dict[str, Any]] = {
             "max_tokens": 256,
         },
     },
-    "fixed-work": {"steps": [4, 1], "input_tokens": 512, "output_tokens": 256},
-    "agent-loop": {"history_tokens": [1000, 4000], "result_tokens": [50, 500]},
-    # Their logits lie so close together that rounding alone changes many answers.
+    # A few layers decode at the host's speed, so the work is mostly prompts. It lasts seconds, and is noisy.
+    "fixed-work": {
+        "input_tokens": 7000,
+        "output_tokens": 24,
+        "requests_per_stream": 5,
+        "steps": [],
+        "extra_time_s": 0,
+        "margin": 0.15,
+        "ttft_margin": 0.4,
+    },
+    "agent-loop": {"turns": 0, "history_tokens": [500, 2000], "result_tokens": [50, 500], "output_tokens": 8},
+    # The digit follows from the words before it, so it changes if any of them does. Rounding alone does that
+    # to some answers, since random weights leave the best logits close together.
     "accuracy": {
-        "max_tokens": 16,
-        "max_score_drop": 0.4,
-        "max_changed_answers": 0.4,
+        "max_tokens": 24,
+        "max_score_drop": 0.08,
+        "max_changed_answers": 0.35,
         "extra_body": {
-            "structured_outputs": {"regex": "[0-9]"},
+            "structured_outputs": {"regex": "[a-z ]{12}[0-9]"},
             "chat_template_kwargs": {"enable_thinking": False},
         },
     },
-    "estimate": {"load_s": 120, "tokens_per_s": 100, "prompt_tokens_per_s": 30000},
+    "estimate": {"load_s": 60, "tokens_per_s": 100, "prompt_tokens_per_s": 100000},
 }
-
-
-def kiln(out: Path, *words: object, check: bool = True) -> subprocess.CompletedProcess[str]:
-    command = [sys.executable, "-m", "kiln", *map(str, words), "--ledger", str(out / "releases.jsonl")]
-    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=check)
 
 
 def toml(value: object) -> str:
@@ -64,84 +113,86 @@ def write_lines(path: Path, entries: list[dict[str, Any]]) -> Path:
     return path
 
 
-def questions_labelled_by_stock(path: Path) -> Path:
-    """Random weights know no right answer, so what `stock` says stands for one."""
-    api, settings, entries = Api(f"http://127.0.0.1:{PORT}", 600), SMALL_GLM["accuracy"], []
-    for number in range(200):
-        question = f"What is {number * 37 % 1009} times {number * 101 % 997}?"
-        request = request_for(question, CHANNEL, settings["max_tokens"]) | settings["extra_body"]
-        reply = api.call(CHAT, request)
-        if (answer := final_number(str((reply.message() or {}).get("content")))) is None:
-            sys.exit(f"stock gave no number: {reply.describe()}")
-        entries.append({"question": question, "answer": f"#### {answer}"})
-    return write_lines(path, entries)
-
-
-def trials(args: argparse.Namespace, out: Path, site_args: str) -> bool:
-    calls = [{"prompt": f"Call {number}. " * 50, "max_tokens": 64} for number in range(30)]
-    plan = {key: dict(table) for key, table in SMALL_GLM.items()} if args.small_glm else {"accuracy": {}}
-    plan["server"] = {"runtime": args.runtime}
-    questions = args.questions or questions_labelled_by_stock(out / "questions.jsonl")
-    plan["accuracy"]["questions"] = str(questions.resolve())
-    plan["replay"] = {"calls": str((args.calls or write_lines(out / "calls.jsonl", calls)).resolve())}
-    cases = [
-        ("slow", SLOW, ["startup", "fixed-work"], "fixed-work: worse"),
-        ("wrong", WRONG, ["startup", "accuracy"], "accuracy: (score|greedy answers)"),
-        ("default", "", [], "every gate passed"),
+def made_up_questions() -> list[dict[str, Any]]:
+    """Any model gets about a tenth right, so it is the greedy answers that tell two apart."""
+    letters = random.Random(0)
+    return [
+        {"question": "".join(letters.choices(string.ascii_lowercase + "    ", k=300)), "answer": number % 10}
+        for number in range(150)
     ]
-    as_expected = True
-    for name, flag, gates, reason in cases:
-        path = out / f"{name}.toml"
-        path.write_text(
-            "".join(f"{key} = {toml(value)}\n" for key, value in {**plan, "gates": gates}.items())
-        )
-        options = ("--plan", path, f"--serve-args={site_args} {flag}", "--json", *args.registry_options)
-        result = json.loads(kiln(out, "gate", CHANNEL, args.default, *options, check=False).stdout or "{}")
-        promoted = (
-            kiln(out, "promote", CHANNEL, args.default, *args.registry_options, check=False).returncode == 0
-        )
-        good = bool(re.match(reason, result.get("reason", ""))) and promoted == (name == "default")
-        print(f"{name}: {'as expected' if good else 'NOT AS EXPECTED'}; {result.get('reason', 'no verdict')}")
-        as_expected &= good
-    return as_expected
+
+
+def write_plan(trial: Trial, args: argparse.Namespace, out: Path) -> Path:
+    calls = [{"prompt": f"Call {number}. " * 50, "max_tokens": 64} for number in range(30)]
+    questions = args.questions or write_lines(out / "questions.jsonl", made_up_questions())
+    own = {
+        "server": tomllib.loads(args.server.read_text()) if args.server else {"runtime": args.runtime},
+        "accuracy": {"questions": str(questions.resolve())},
+        "replay": {"calls": str((args.calls or write_lines(out / "calls.jsonl", calls)).resolve())},
+    }
+    plan: Tables = {"server": {"spare": True}}
+    for tables in (SMALL_GLM, trial.small, own) if args.small_glm else (own,):
+        for name, table in tables.items():
+            plan[name] = plan.get(name, {}) | table
+    path = out / "plan.toml"
+    path.write_text(
+        "".join(f"{key} = {toml(item)}\n" for key, item in {"gates": trial.gates, **plan}.items())
+    )
+    return path
+
+
+def run(name: str, args: argparse.Namespace) -> bool:
+    trial, out = TRIALS[name], args.out.resolve() / name
+    out.mkdir(parents=True)
+
+    def kiln(*words: object, check: bool = True) -> subprocess.CompletedProcess[str]:
+        command = [sys.executable, "-m", "kiln", *map(str, words), "--ledger", str(out / "releases.jsonl")]
+        return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=check)
+
+    site_args = f"{SMALL_GLM_ARGS if args.small_glm else ''} {args.serve_args}"
+    env, http = [f"--env={each}" for each in args.env], ["--plain-http"] * args.plain_http
+    baseline = getattr(args, trial.baseline)
+    kiln("pin", CHANNEL, baseline, f"--model={CHANNEL}", f"--serve-args={site_args}", *env, *http)
+    kiln("policy", CHANNEL, f"--gates={','.join(DEMANDED)}")
+    if args.model:
+        kiln("site", CHANNEL, "--format", args.runtime, "--model-volume", args.model.resolve())
+    options = ("--plan", write_plan(trial, args, out), f"--serve-args={site_args} {shlex.join(trial.flags)}")
+    gated = kiln("gate", CHANNEL, args.default, *options, *env, *http, "--json", check=False)
+    reason = json.loads(gated.stdout or "{}").get("reason", "no verdict")
+    promoted = kiln("promote", CHANNEL, args.default, *http, check=False).returncode == 0
+    good = bool(re.match(trial.reason, reason)) and promoted == (name == "promote")
+    print(
+        f"{name}: {'as expected' if good else 'NOT AS EXPECTED'}; {'not ' * (not promoted)}promoted; {reason}"
+    )
+    return good
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     for arm in ("stock", "default"):
         parser.add_argument(f"--{arm}", required=True, metavar="REPO@sha256:DIGEST")
-    parser.add_argument("--model", type=Path, required=True, help="the folder of the weights")
-    parser.add_argument("--out", type=Path, required=True, help="a new folder for the ledger and evidence")
-    parser.add_argument("--runtime", choices=("docker", "podman"), default="docker")
+    parser.add_argument("--out", type=Path, required=True, help="a new folder for the ledgers and evidence")
+    parser.add_argument("--only", choices=TRIALS, help="one trial; `startup` is that gate alone")
+    place = parser.add_mutually_exclusive_group(required=True)
+    place.add_argument("--model", type=Path, help="the folder of the weights, for a container")
+    place.add_argument("--server", type=Path, help="a file with the keys of a plan's [server], for commands")
+    parser.add_argument("--runtime", choices=("docker", "podman"), default="docker", help="with --model")
+    parser.add_argument("--serve-args", default="", help="more flags for both sides")
+    parser.add_argument("--env", action="append", default=[], metavar="NAME=VALUE", help="for both sides")
     parser.add_argument("--calls", type=Path, help="recorded calls to replay (default: made-up ones)")
-    parser.add_argument(
-        "--plain-http", dest="registry_options", action="store_const", const=["--plain-http"], default=[]
-    )
+    parser.add_argument("--plain-http", action="store_true")
     kind = parser.add_mutually_exclusive_group(required=True)
     kind.add_argument("--questions", type=Path, help="for real weights, with the production plan")
     kind.add_argument("--small-glm", action="store_true", help="for the tests' small GLM, on one GPU")
     args = parser.parse_args()
-
-    out, site_args = args.out.resolve(), SMALL_GLM_ARGS if args.small_glm else ""
-    out.mkdir(parents=True)
-    kiln(
-        out,
-        "pin",
-        CHANNEL,
-        args.stock,
-        f"--model={CHANNEL}",
-        f"--serve-args={site_args}",
-        *args.registry_options,
-    )
-    kiln(out, "policy", CHANNEL, "--gates=startup,fixed-work,accuracy,replay")
-    kiln(
-        out, "site", CHANNEL, "--format", args.runtime, "--model-volume", args.model.resolve(), "--port", PORT
-    )
+    names = [args.only] if args.only else ["slow", "wrong", "promote"]
+    if used := [name for name in names if (args.out / name).exists()]:
+        parser.error(f"{args.out / used[0]} holds an earlier trial; name another --out")
     try:
-        kiln(out, "deploy", CHANNEL)
-        return 0 if trials(args, out, site_args) else 1
-    finally:
-        subprocess.run([args.runtime, "rm", "--force", f"kiln-{CHANNEL}"], check=False)
+        results = [run(name, args) for name in names]
+    except subprocess.CalledProcessError as error:  # kiln has said why
+        return error.returncode
+    return 0 if all(results) else 1
 
 
 if __name__ == "__main__":
