@@ -47,7 +47,7 @@ def stack_of(
     if kind not in _PROJECTIONS or not parameter.is_contiguous():
         return None
     projections, (experts, *each) = _PROJECTIONS[kind], parameter.shape
-    shapes: list[tuple[int, ...]]
+    shapes: Sequence[tuple[int, ...]]
     if len(each) == 2:
         rows, columns = each
         runs, shapes = (
