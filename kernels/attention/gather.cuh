@@ -1,4 +1,4 @@
-// Brings a token's query and its selected rows into shared memory.
+// Brings a token's selected rows into shared memory.
 #pragma once
 
 #include "../common/ptx.cuh"
@@ -6,99 +6,89 @@
 
 namespace kiln::attention {
 
-// Copies 16 bytes, or writes zeros and reads nothing.
-__device__ __forceinline__ void copy_chunk(uint32_t destination, const void* source, bool present) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
-               "r"(present ? 16 : 0)
-               : "memory");
-}
+// A block's part of a token's indices. Tiles are dealt to the token's blocks in turn, so a short context spreads
+// evenly too, and the indices can be read without waiting for their count.
+struct Selection {
+  const Call& call;
+  const int32_t *indices, *stated_count;
+  int first, step;  // the place of the block's first tile among the indices, and the distance to its next
 
-__device__ __forceinline__ void commit_chunks() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+  __device__ __forceinline__ Selection(const Call& call, int token, int split)
+      : call(call),
+        indices(call.indices + token * call.index_stride),
+        stated_count(call.counts + token),
+        first(split * kTileRows),
+        step(call.splits * kTileRows) {}
 
-template <int Pending>
-__device__ __forceinline__ void wait_for_warp_chunks() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
-  __syncwarp();
-}
-
-// Tiles are dealt to a token's blocks in turn, so a short context spreads evenly too, and the indices can be
-// read without waiting for their count. Returns the number of tiles that this block has.
-template <int Threads>
-__device__ __forceinline__ int list_rows(const Call& call, int token, int split, int32_t* rows) {
-  constexpr int kEach = (kMaxSelected + Threads - 1) / Threads;
-  const auto position = [&](int slot) { return (slot / kTileRows * call.splits + split) * kTileRows + slot % kTileRows; };
-  const int32_t* indices = call.indices + token * call.index_stride;
-  const int stated = __ldcg(call.counts + token);
-  int32_t found[kEach];
-#pragma unroll
-  for (int i = 0; i < kEach; ++i) {
-    const int at = position(i * Threads + threadIdx.x);
-    found[i] = at < call.selected ? __ldcg(indices + at) : -1;
+  static __device__ __forceinline__ int32_t load(const int32_t* pointer) {
+    int32_t value;
+    asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(pointer) : "memory");
+    return value;
   }
-  const int count = max(0, min(stated, call.selected));
-#pragma unroll
-  for (int i = 0; i < kEach; ++i) {
-    const int slot = i * Threads + threadIdx.x;
-    const bool present = position(slot) < count && static_cast<uint32_t>(found[i]) < static_cast<uint32_t>(call.cache_rows);
-    if (slot < kMaxSelected) rows[slot] = present ? found[i] : -1;
+
+  __device__ __forceinline__ int count() const { return min(load(stated_count), call.selected); }
+
+  __device__ __forceinline__ int32_t index(int at) const { return load(indices + min(at, call.selected - 1)); }
+
+  __device__ __forceinline__ bool names_a_row(int32_t index) const {
+    return static_cast<uint32_t>(index) < static_cast<uint32_t>(call.cache_rows);
   }
-  const int tiles = (count + kTileRows - 1) / kTileRows;
-  return (tiles - split + call.splits - 1) / call.splits;
-}
+};
 
-// Each warp of one team copies a quarter of the columns. The query is laid out as a tile whose rows are heads.
-__device__ __forceinline__ void fetch_query(const Call& call, int token, uint32_t tile, int warp, int lane) {
-  const auto fetch = [&](const Query& query, int head, int column, int offset) {
-    const bool present = head < call.heads;
-    copy_chunk(tile + head * kRowPitch + 2 * (offset + column),
-               query.data + token * query.token_stride + (present ? head : 0) * query.head_stride + column, present);
-  };
-#pragma unroll
-  for (int i = 0; i < 8; ++i) fetch(call.latent, lane / 16 * 8 + i, warp * kWarpColumns + lane % 16 * 8, 0);
-  fetch(call.rope, lane / 2, warp * 16 + lane % 2 * 8, kLatent);
-}
-
-// Stands in for a missing row: its weight is 0, but what the cache holds elsewhere may be NaN.
-__device__ const uint4 kZeroRow[kRowBytes / 16] = {};
-
-// Each warp has the copy engine fetch four whole rows.
-__device__ __forceinline__ void fetch_rows(const Call& call, const int32_t* rows, uint32_t tile, uint32_t barrier,
-                                           int warp) {
-  if (elect_one()) {
-    const int4 four = *reinterpret_cast<const int4*>(rows + 4 * warp);
-    const int own[4] = {four.x, four.y, four.z, four.w};
-    barrier_arrive_expecting(barrier, 4 * kRowBytes);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const void* source = kZeroRow;
-      if (own[i] >= 0) source = call.cache + uint64_t{kRowBytes} * static_cast<uint32_t>(own[i]);
-      asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-                       tile + (4 * warp + i) * kRowPitch),
-                   "l"(__cvta_generic_to_global(source)), "n"(kRowBytes), "r"(barrier)
+// Asks L2 for every token's first rows while the previous grid still runs. That grid may yet write the indices or
+// the rows, so nothing read here is kept: a wrong index wastes a fetch, and L2 is where later writes land.
+// The first two teams of every block take part, each warp with as few rows as it can.
+__device__ __forceinline__ void prefetch_rows(const Call& call) {
+  constexpr unsigned kRows = 96;  // more delay the rows that are needed first
+  const unsigned block = blockIdx.y * gridDim.x + blockIdx.x, blocks = gridDim.y * gridDim.x;
+  const unsigned each = (call.tokens * kRows + blocks - 1) / blocks;
+  const unsigned slot = threadIdx.x % 32 * 2 * kTeamWarps + threadIdx.x / 32, job = block * each + slot;
+  if (slot < each && job < call.tokens * kRows) {
+    const Selection selection(call, job / kRows, 0);
+    const int at = job % kRows, row = selection.index(at), count = selection.count();
+    if (at < count && selection.names_a_row(row)) {
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(call.cache + uint64_t{kRowBytes} * row), "n"(kRowBytes)
                    : "memory");
     }
   }
   __syncwarp();
 }
 
-// Bytes that never arrive end in an error, not a hang.
+// Has the copy engine fetch the rows that eight lanes hold, from `lane` on. It fills row -1 with zeros, which matters
+// though the row has no weight: what the ring or the cache holds instead may be NaN.
+__device__ __forceinline__ void fetch_rows(const Call& call, int32_t held, int lane, uint32_t destination, uint32_t& present,
+                                           uint32_t barrier) {
+  const uint32_t found = __ballot_sync(0xffffffff, held >= 0) >> lane;
+  int32_t rows[8];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) rows[i] = __shfl_sync(0xffffffff, held, lane + i);
+  if (elect_one()) {
+    present = found;
+    barrier_arrive_expecting(barrier, 8 * kRowBytes);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) load_box(destination + place_of(i) * kRowBytes, call.rows, 0, 0, rows[i], barrier, kEvictFirst);
+  }
+  __syncwarp();
+}
+
+// A phase that never ends is an error, not a hang.
 template <bool FromCluster = false>
-__device__ __forceinline__ void wait_for_bytes(uint32_t barrier, uint32_t parity) {
+__device__ __forceinline__ void wait_for_phase(const uint64_t& barrier, uint32_t parity) {
   uint32_t done, tries = 0;
   do {
     if constexpr (FromCluster) {
       asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%1], %2;"
                    " selp.u32 %0, 1, 0, p; }"
                    : "=r"(done)
-                   : "r"(barrier), "r"(parity)
+                   : "r"(shared_address(&barrier)), "r"(parity)
                    : "memory");
     } else {
       asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
                    : "=r"(done)
-                   : "r"(barrier), "r"(parity)
+                   : "r"(shared_address(&barrier)), "r"(parity)
                    : "memory");
     }
-    if (++tries == 1u << 24) __trap();
+    if (++tries == 1u << 22) __trap();
   } while (!done);
   __syncwarp();
 }

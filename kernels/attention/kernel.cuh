@@ -1,4 +1,4 @@
-// Sparse attention for one token in each row of the grid, split among the row's blocks.
+// Sparse attention for at most one token in each row of the grid, split among the row's blocks.
 #pragma once
 
 #include "gather.cuh"
@@ -6,149 +6,222 @@
 
 namespace kiln::attention {
 
-// A computed barrier number takes all 16 of a block's barriers, so a lone team does without.
-template <int Teams>
-__device__ __forceinline__ void sync_team(int team) {
-  if constexpr (Teams == 1) {
-    __syncthreads();
-  } else {
-    asm volatile("bar.sync %0, %1;" ::"r"(team + 1), "n"(kTeamThreads) : "memory");
+// Hardware barriers. Two teams meet at each of the first two, which thus guard a pair of buffers in both directions.
+// There is a `kFreed` for each stage of the ring. The teams come from different code, which `bar.sync` does not allow.
+enum Barrier { kScored = 1, kWeighed, kSent, kFreed };
+
+template <int Teams = 2>
+__device__ __forceinline__ void meet(int barrier) {
+  asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "n"(Teams * kTeamThreads) : "memory");
+}
+
+// Counts as meeting, but does not wait.
+template <int Teams = 2>
+__device__ __forceinline__ void pass(int barrier) {
+  asm volatile("barrier.arrive %0, %1;" ::"r"(barrier), "n"(Teams * kTeamThreads) : "memory");
+}
+
+// Calls `work(tile, place among the indices, stage, parity)` for each of a block's tiles.
+template <int Stages, class Work>
+__device__ __forceinline__ void for_each_tile(const Selection& selection, int count, Work work) {
+#pragma unroll 1
+  for (unsigned tile = 0, at = selection.first; static_cast<int>(at) < count; ++tile, at += selection.step)
+    work(tile, static_cast<int>(at), tile % Stages, tile / Stages % 2);
+}
+
+// A warp fetches eight rows of each tile. Its lanes hold their indices for four tiles, and for the four after those.
+template <class S>
+__device__ __forceinline__ void fetch_tiles(const Selection& selection, S& shared, int warp, int lane) {
+  const Call& call = selection.call;
+  const int own = lane / 8 * selection.step + 8 * warp + lane % 8;
+  wait_for_previous_grid();
+  int32_t next = selection.index(selection.first + own);
+  const int count = selection.count();
+  unsigned tile = 0;
+#pragma unroll 1
+  for (int at = selection.first; at < count;) {
+    const int32_t held = at + own < count && selection.names_a_row(next) ? next : -1;
+    next = selection.index(at + own + 4 * selection.step);
+#pragma unroll 1
+    do {
+      const int stage = tile % S::kStages;
+      if (tile >= S::kStages) meet(kFreed + stage);
+      fetch_rows(call, held, tile % 4 * 8, shared_address(shared.ring[stage]) + 8 * warp * kRowBytes,
+                 shared.present[stage][warp], shared_address(&shared.fetched[stage]));
+      at += selection.step;
+    } while (++tile % 4 && at < count);
+  }
+  let_next_grid_start();
+}
+
+template <class S>
+__device__ __forceinline__ void score_tiles(const Selection& selection, S& shared, int token, int warp, int lane) {
+  const Scorer scorer(selection.call, token, warp, lane);
+  for_each_tile<S::kStages>(selection, selection.count(), [&](unsigned tile, int, int stage, int parity) {
+    wait_for_phase(shared.fetched[stage], parity);
+    scorer.score(shared.ring[stage], shared.scores[tile % 2]);
+    meet(kScored);
+  });
+}
+
+template <class S>
+__device__ __forceinline__ void weigh_tiles(const Selection& selection, S& shared, int warp, int lane) {
+  Softmax softmax(warp, lane);
+  wait_for_previous_grid();
+  for_each_tile<S::kStages>(selection, selection.count(), [&](unsigned tile, int, int stage, int parity) {
+    wait_for_phase(shared.fetched[stage], parity);
+    const uint32_t present = shared.present[stage][softmax.row / 8] >> softmax.row % 8;
+    meet(kScored);
+    softmax.weigh(shared.scores[tile % 2], present, selection.call.scale_log2, shared.weighed[tile % 2]);
+    meet(kWeighed);
+  });
+}
+
+template <class S>
+__device__ __forceinline__ Sums sum_tiles(const Selection& selection, S& shared, int warp, int lane) {
+  Sums sums(warp, lane);
+  wait_for_previous_grid();
+  const int count = selection.count();
+  for_each_tile<S::kStages>(selection, count, [&](unsigned tile, int at, int stage, int parity) {
+    wait_for_phase(shared.fetched[stage], parity);
+    meet(kWeighed);
+    sums.add(shared_address(shared.ring[stage]), shared.weighed[tile % 2], lane);
+    if (at + S::kStages * selection.step < count) pass(kFreed + stage);
+  });
+  return sums;
+}
+
+// Gives each strip to the block that finishes it. `block` is the one for the warp's first strip.
+template <class S>
+__device__ __forceinline__ void send_sums(const Call& call, S& shared, const Sums& sums, int split, int block, int warp, int lane) {
+  const auto send = [&](int to, float4& slot, float4 value) {
+    if (to == split) {
+      slot = value;
+    } else {
+      send_to_block(address_in_block(shared_address(&slot), to), value, address_in_block(shared_address(&shared.delivered), to));
+    }
+  };
+  static_assert(4 * kTeamWarps >= kMaxSplits);
+  if (const int to = 4 * warp + lane % 4; to < call.splits) send(to, shared.weights[split][lane / 4], sums.weights());
+  int place = warp * kWarpStrips - block * call.share;
+  if (place + kWarpStrips <= call.share) {
+    // One block gets them all, which saves a branch for each.
+    Strip* slots = shared.strips + split * call.share + place;
+    if (block == split) {
+#pragma unroll
+      for (int i = 0; i < kWarpStrips; ++i) slots[i][lane] = sums.strips[i];
+    } else {
+      const uint32_t first = address_in_block(shared_address(&slots[0][lane]), block);
+      const uint32_t barrier = address_in_block(shared_address(&shared.delivered), block);
+#pragma unroll
+      for (int i = 0; i < kWarpStrips; ++i) send_to_block(first + i * sizeof(Strip), sums.strips[i], barrier);
+    }
+    return;
+  }
+#pragma unroll
+  for (const float4& strip : sums.strips) {
+    send(block, shared.strips[split * call.share + place][lane], strip);
+    if (++place == call.share) place = 0, ++block;
   }
 }
 
-// Leaves each team's result in its `partial`.
+__device__ __forceinline__ void store_sums(Partial& partial, const Sums& sums, int warp, int lane) {
+#pragma unroll
+  for (int i = 0; i < kWarpStrips; ++i) partial.strips[warp * kWarpStrips + i][lane] = sums.strips[i];
+  if (warp == 0 && lane % 4 == 0) partial.weights[lane / 4] = sums.weights();
+}
+
+// Takes the shortest merge that covers the cluster and its block's share.
+template <class S, class Wait>
+__device__ __forceinline__ void merge_sent(const Call& call, const S& shared, int token, int split, int count, int head, Wait wait) {
+  const Parts parts{shared.strips, shared.weights, call.share * kStripVectors, kHeads / 2};
+  const int first = split * call.share;
+  if constexpr (S::kSplits == 2) {
+    if (call.splits == 1) {
+      merge<1, 8>(call, token, head, first, count, parts, wait);
+    } else {
+      merge<2, 4>(call, token, head, first, count, parts, wait);
+    }
+  } else if (call.splits <= 4) {
+    merge<4, 3>(call, token, head, first, count, parts, wait);
+  } else if (call.splits <= 7) {
+    merge<7, 2>(call, token, head, first, count, parts, wait);
+  } else if (call.splits <= 10) {
+    merge<10, 1>(call, token, head, first, count, parts, wait);
+  } else {
+    merge<kMaxSplits, 1>(call, token, head, first, count, parts, wait);
+  }
+}
+
+// A grid with more rows than tokens has idle rows at even intervals. They hold their multiprocessors until the work
+// begins. Without them the busy blocks may be packed into a part of the chip, whose way to memory is too narrow.
 template <class S>
-__device__ __forceinline__ void attend_in_teams(const Call& call, typename S::Shared& shared, int token, int split) {
+__global__ void __launch_bounds__(kThreads, 1) attend(const __grid_constant__ Call call) {
+  extern __shared__ __align__(1024) uint8_t memory[];
+  auto& shared = *reinterpret_cast<S*>(memory);
+  const int split = blockIdx.x, token = blockIdx.y * call.tokens / gridDim.y;
+  const bool idle = (blockIdx.y + 1) * call.tokens < (token + 1) * gridDim.y;
   const int team = warp_index() / kTeamWarps, warp = warp_index() % kTeamWarps, lane = threadIdx.x % 32;
-  typename S::Team& own = shared.teams[team];
-  const uint32_t ring = shared_address(own.ring), filled = shared_address(shared.filled[team]);
-  const uint32_t query_tile = shared_address(shared.teams[0].ring[S::kStages - 1]);
-
-  if (warp == 0 && lane < S::kStages) barrier_init(filled + 8 * lane, kTeamWarps);
-  fence_barrier_init();
-  wait_for_previous_grid();
-  if (team == 0) fetch_query(call, token, query_tile, warp, lane);
-  commit_chunks();
-  const int block_tiles = list_rows<S::kThreads>(call, token, split, shared.rows);
-  const int tiles = (block_tiles - team + S::kTeams - 1) / S::kTeams;
-  wait_for_warp_chunks<0>();
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-  __syncthreads();
-
-  const auto rows_of = [&](int tile) { return shared.rows + (tile * S::kTeams + team) * kTileRows; };
-  const auto fetch = [&](int tile, int stage) {
-    if (tile < tiles) fetch_rows(call, rows_of(tile), ring + stage * kTileBytes, filled + 8 * stage, warp);
-  };
-#pragma unroll
-  for (int stage = 0; stage < S::kStages - 1; ++stage) fetch(stage, stage);
-
-  Square query[kLatentSteps + 1];
-#pragma unroll
-  for (int step = 0; step <= kLatentSteps; ++step) query[step] = load_square(square_address(query_tile, step, warp, lane));
-  __syncthreads();
-  fetch(S::kStages - 1, S::kStages - 1);
-
-  Sums sums;
-  for (int tile = 0, stage = 0, lap = 0; tile < tiles; ++tile) {
-    wait_for_bytes(filled + 8 * stage, lap % 2);
-    const uint32_t address = ring + stage * kTileBytes;
-    float4 scores[2] = {};
-#pragma unroll
-    for (int step = 0; step <= kLatentSteps; ++step) {
-      const Square keys = load_square(square_address<true>(address, step, warp, lane));
-      multiply_add(scores[0], query[step], keys.part[0], keys.part[1]);
-      multiply_add(scores[1], query[step], keys.part[2], keys.part[3]);
-    }
-    // With the values in registers, the stage can be refilled before the softmax.
-    Square values[kLatentSteps];
-#pragma unroll
-    for (int step = 0; step < kLatentSteps; ++step) values[step] = load_square_transposed(square_address(address, step, warp, lane));
-    auto& shares = own.scores[tile % 2];
-    shares[warp][0][lane] = scores[0], shares[warp][1][lane] = scores[1];
-    sync_team<S::kTeams>(team);
-    fetch(tile + S::kStages, stage);
-
-#pragma unroll
-    for (int half = 0; half < 2; ++half) scores[half] = whole_scores(shares, rows_of(tile), half, lane, call.scale_log2);
-    sums.add(scores, values);
-    if (++stage == S::kStages) stage = 0, ++lap;
+  const bool clustered = call.splits > 1 && !call.partials;
+  const int own_strips = max(0, min(call.share, kStrips - split * call.share));
+  if (idle) {
+    let_next_grid_start();
+    if (team <= kWeighTeam) prefetch_rows(call);
+    wait_for_previous_grid();
+    return;
   }
-  // Every warp has read the ring for the last time before the last `sync_team`.
-  sums.store(own.partial, warp, lane);
-}
 
-template <class S>
-__global__ void __launch_bounds__(S::kThreads, S::kResident) attend(const __grid_constant__ Call call) {
-  extern __shared__ __align__(128) uint8_t memory[];
-  auto& shared = *reinterpret_cast<typename S::Shared*>(memory);
-  const int split = blockIdx.x, token = blockIdx.y;
-  // In a cluster, each block finishes `width` quads of every head, or what is left of them.
-  const int width = (kQuads + call.splits - 1) / call.splits;
-  const int own_quads = max(0, min(width, kQuads - split * width));
-  if (call.splits > 1 && !call.partials) {
-    if (threadIdx.x == 0) {
-      const uint32_t filled = shared_address(&shared.inbox.filled);
-      barrier_init(filled, 1);
-      barrier_arrive_expecting(filled, call.splits * call.heads * (own_quads + 1) * sizeof(float4));
-      fence_barrier_init();
-    }
-    __syncwarp();
-    cluster_arrive();
+  if (team == kSumTeam && warp == 0 && elect_one()) {
+    prefetch_tensor_map(call.rows);
+    for (uint64_t& barrier : shared.fetched) barrier_init(shared_address(&barrier), kTeamWarps);
+    barrier_init(shared_address(&shared.delivered), 1);
+    const int from_each = own_strips * 32 * sizeof(float4) + sizeof(Weights);
+    barrier_arrive_expecting(shared_address(&shared.delivered), (call.splits - 1) * from_each);
+    fence_barrier_init();
   }
-  attend_in_teams<S>(call, shared, token, split);
-  if (call.partials) let_next_grid_start();
   __syncthreads();
+  if (clustered) cluster_arrive();
 
-  constexpr int kHeadThreads = S::kThreads / kHeads;
-  const int head = threadIdx.x / kHeadThreads, place = threadIdx.x % kHeadThreads;
-  const int end = head < call.heads ? kQuads : 0;
-  const auto merge_teams = [&](auto sink) {
-    const auto team = [&](int index) { return head_of(&shared.teams[index].partial, head); };
-    return merge<S::kTeams, S::kTeams == 3 ? 6 : 8>(S::kTeams, place, kHeadThreads, end, team, sink);
-  };
-  if (call.splits == 1) {
-    merge_teams(into_output(call, token, head));
-  } else if (call.partials) {
-    Partial* partial = call.partials + token * call.splits + split;
-    const float2 weights = merge_teams(into_partial(partial, head));
-    if (place == 0) partial->weights[head] = weights;
+  const Selection selection(call, token, split);
+  if (team <= kWeighTeam) {
+    prefetch_rows(call);
+    if (clustered) cluster_wait();  // every block is ready for what is sent to it
+  }
+  if (team == kSumTeam) {
+    const int first_block = warp * kWarpStrips / call.share;
+    const Sums sums = sum_tiles(selection, shared, warp, lane);
+    if (call.partials) {
+      store_sums(call.partials[token * call.splits + split], sums, warp, lane);
+    } else {
+      send_sums(call, shared, sums, split, first_block, warp, lane);
+      pass<3>(kSent);
+    }
+  } else if (team == kWeighTeam) {
+    weigh_tiles(selection, shared, warp, lane);
   } else {
-    Inbox& inbox = shared.inbox;
-    const uint32_t filled = shared_address(&inbox.filled);
-    const auto send = [&](int block, const float4& slot, float4 value) {
-      send_to_block(address_in_block(shared_address(&slot), block), value, address_in_block(filled, block));
-    };
-    cluster_wait();  // every inbox is ready
-    const int reciprocal = 65536 / width + 1;
-    const float2 weights = merge_teams([&](int quad, float4 sum, float) {
-      const int block = quad * reciprocal >> 16;
-      send(block, inbox.values[head][quad + (split - block) * width], sum);
-    });
-    if (head < call.heads) {
-      for (int block = place; block < call.splits; block += kHeadThreads)
-        send(block, inbox.weights[head][split], {weights.x, weights.y, 0, 0});
+    if (team == kScoreTeam) {
+      score_tiles(selection, shared, token, warp, lane);
+    } else {
+      fetch_tiles(selection, shared, warp, lane);
     }
-    wait_for_bytes<true>(filled, 0);
-    __syncwarp();
-    cluster_arrive();
-    const auto from = [&](int block) {
-      return Head{inbox.values[head] + block * width, reinterpret_cast<const float2*>(&inbox.weights[head][block])};
-    };
-    const auto output = into_output(call, token, head);
-    merge<4, 2>(call.splits, place, kHeadThreads, min(end, own_quads), from,
-                [&](int quad, float4 sum, float total) { output(split * width + quad, sum, total); });
-    // No block leaves while what it sent is on its way.
-    __syncwarp();
-    cluster_wait();
+    if (call.partials) return;
+    if (clustered) cluster_wait();
+    merge_sent(call, shared, token, split, own_strips, warp_index() % kMergeWarps, [&] {
+      meet<3>(kSent);
+      wait_for_phase<true>(shared.delivered, 0);
+    });
   }
 }
 
-// Finishes a call whose blocks were not clusters. A block takes one head of one token.
-__global__ void __launch_bounds__(kQuads) combine(const __grid_constant__ Call call) {
-  const int head = blockIdx.x, token = blockIdx.y;
-  wait_for_previous_grid();
-  const auto block = [&](int split) { return head_of(call.partials + token * call.splits + split, head); };
-  merge<8, 1>(call.splits, threadIdx.x, kQuads, kQuads, block, into_output(call, token, head));
+// Finishes a call whose blocks were not clusters. A block takes eight strips of one token.
+template <int Splits>
+__global__ void __launch_bounds__(32 * kMergeWarps) combine(const __grid_constant__ Call call) {
+  constexpr int kStride = sizeof(Partial) / sizeof(float4);
+  const int first = blockIdx.x * 8, token = blockIdx.y;
+  const Partial& partial = call.partials[token * call.splits];
+  let_next_grid_start();
+  merge<Splits, 1>(call, token, threadIdx.x / 32, first, 8, {partial.strips + first, &partial.weights, kStride, kStride},
+                   [] { wait_for_previous_grid(); });
 }
 
 }  // namespace kiln::attention

@@ -1,81 +1,62 @@
-// Joins partial results, in shared or in global memory.
+// Joins partial results, in shared or in global memory, and writes the output.
 #pragma once
 
 #include "tile.cuh"
 
 namespace kiln::attention {
 
-// One head of a partial result.
-struct Head {
-  const float4* values;
-  const float2* weights;
+constexpr int kMergeWarps = kHeads / 2;
+
+// What a token's blocks found for some strips. The strides, from one block's to the next's, count float4s.
+struct Parts {
+  const Strip* strips;
+  const Weights* weights;
+  int strip_stride, weight_stride;
 };
 
-__device__ __forceinline__ Head head_of(const Partial* partial, int head) {
-  return {reinterpret_cast<const float4*>(partial->values[head]), &partial->weights[head]};
-}
+// A warp finishes the heads `head` and `head + 8` in `count` strips from `first` on. It reads 8 `Each` strips of up
+// to `Splits` blocks, once `wait` returns. Nothing overlaps what follows the wait, so that has no loop or branch.
+template <int Splits, int Each, class Wait>
+__device__ __forceinline__ void merge(const Call& call, int token, int head, int first, int count, Parts parts, Wait wait) {
+  const int lane = threadIdx.x % 32;
+  const float4 *values = &parts.strips[lane / 4][kept(4 * head + lane % 4)], *weights = &parts.weights[0][head];
+  auto* out = reinterpret_cast<uint32_t*>(call.out + (int64_t{token} * call.heads + head) * kLatent + 8 * first) + lane;
+  const int upper_count = kept(head < call.heads ? count - lane / 4 : 0);
+  const int lower_count = kept(head + 8 < call.heads ? count - lane / 4 : 0);
+  asm volatile("" : "+l"(out));
+  wait();
 
-// Merges the heads `source(0)` to `source(count - 1)` at the quads `first`, `first + stride`... below `end`, and
-// gives each to `sink(quad, sum, total weight)`. `Batch` sources of `Each` quads are read at once. Returns the weights.
-template <int Batch, int Each, class Source, class Sink>
-__device__ __forceinline__ float2 merge(int count, int first, int stride, int end, Source source, Sink sink) {
-  float2 merged{kNoScore, 0};
-  for (; first < end; first += Each * stride) {
-    float4 sums[Each] = {};
-    merged = {kNoScore, 0};
-    for (int base = 0; base < count; base += Batch) {
-      float2 weights[Batch];
-      float4 values[Batch][Each];
+  float4 own[Splits], parts_of[Splits][Each];
+  float up = kNoScore, low = kNoScore;
 #pragma unroll
-      for (int b = 0; b < Batch; ++b) {
-        const bool present = base + b < count;
-        const Head head = source(present ? base + b : 0);
-        weights[b] = {kNoScore, 0};
-        if (present) weights[b] = *head.weights;
+  for (int split = 0; split < Splits; ++split) {
+    const int from = min(split, call.splits - 1);
+    own[split] = weights[from * parts.weight_stride];
 #pragma unroll
-        for (int i = 0; i < Each; ++i) {
-          const int quad = first + i * stride;
-          values[b][i] = {};
-          if (present && quad < end) values[b][i] = head.values[quad];
-        }
-      }
-      float top = merged.x;
-#pragma unroll
-      for (int b = 0; b < Batch; ++b) top = fmaxf(top, weights[b].x);
-      const float kept = power_of_2(merged.x - top);
-      merged = {top, merged.y * kept};
-#pragma unroll
-      for (float4& sum : sums) sum.x *= kept, sum.y *= kept, sum.z *= kept, sum.w *= kept;
-#pragma unroll
-      for (int b = 0; b < Batch; ++b) {
-        const float factor = power_of_2(weights[b].x - top);
-        merged.y += factor * weights[b].y;
-#pragma unroll
-        for (int i = 0; i < Each; ++i) {
-          const float4 value = values[b][i];
-          sums[i].x += factor * value.x, sums[i].y += factor * value.y;
-          sums[i].z += factor * value.z, sums[i].w += factor * value.w;
-        }
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < Each; ++i)
-      if (first + i * stride < end) sink(first + i * stride, sums[i], merged.y);
+    for (int i = 0; i < Each; ++i) parts_of[split][i] = values[from * parts.strip_stride + 8 * i * kStripVectors];
+    up = fmaxf(up, own[split].x), low = fmaxf(low, own[split].z);
   }
-  return merged;
-}
-
-// A sink for the finished result. A token with no rows gets zeros.
-__device__ __forceinline__ auto into_output(const Call& call, int token, int head) {
-  uint2* out = reinterpret_cast<uint2*>(call.out + (int64_t{token} * call.heads + head) * kLatent);
-  return [out](int quad, float4 sum, float total) {
-    const float factor = total == 0 ? 0 : __fdividef(1, total);
-    out[quad] = {round_pair(sum.x * factor, sum.y * factor), round_pair(sum.z * factor, sum.w * factor)};
-  };
-}
-
-__device__ __forceinline__ auto into_partial(Partial* partial, int head) {
-  return [=](int quad, float4 sum, float) { reinterpret_cast<float4*>(partial->values[head])[quad] = sum; };
+  float4 sums[Each] = {};
+  float2 totals = {};
+#pragma unroll
+  for (int split = 0; split < Splits; ++split) {
+    const float repeated = split < call.splits ? 0 : INFINITY;
+    const float upper = power_of_2(own[split].x - up - repeated), lower = power_of_2(own[split].z - low - repeated);
+    totals.x += upper * own[split].y, totals.y += lower * own[split].w;
+#pragma unroll
+    for (int i = 0; i < Each; ++i) {
+      const float4 part = parts_of[split][i];
+      sums[i].x += upper * part.x, sums[i].y += upper * part.y, sums[i].z += lower * part.z, sums[i].w += lower * part.w;
+    }
+  }
+  // The largest weight is 1, unless the token has no rows. Then it gets zeros.
+  const float upper = reciprocal(fmaxf(totals.x, 1)), lower = reciprocal(fmaxf(totals.y, 1));
+#pragma unroll
+  for (int i = 0; i < Each; ++i) {
+    scale_heads(sums[i], upper, lower);
+    store_if(8 * i < upper_count, out + 32 * i, __uint_as_float(round_pair(sums[i].x, sums[i].y)));
+    store_if(8 * i < lower_count, out + 32 * i + 8 * kLatent / 2, __uint_as_float(round_pair(sums[i].z, sums[i].w)));
+  }
 }
 
 }  // namespace kiln::attention

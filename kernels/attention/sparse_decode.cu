@@ -1,25 +1,26 @@
 // torch.ops.kiln_attention: checks the tensors and launches the kernels.
+#include <algorithm>
 #include <climits>
 #include <initializer_list>
 
 #include "../common/launch.cuh"
+#include "../common/tensor_map.h"
 #include "../common/torch_abi.h"
 #include "kernel.cuh"
+#include "values.cuh"
 
 namespace kiln::attention {
 namespace {
 
-using Chosen = Shape<2, 3, 1>;
-
-static_assert(Chosen::kResident * (sizeof(Chosen::Shared) + 1024) <= 228 * 1024);
+static_assert(sizeof(Shared<2>) <= 227 * 1024 && sizeof(Shared<kMaxSplits>) <= 227 * 1024);
 
 constexpr int kMaxTokens = 65535;  // the grid's height
 
-// Refuses by name what the kernel cannot take. Only the last dimension need be dense.
+// Refuses by name what the kernel cannot take. Only one dimension need be dense, counted from the end.
 template <class T>
 T* checked(const Tensor& tensor, const char* name, ScalarType type, const char* type_name,
-           std::initializer_list<int64_t> shape, int device, int64_t alignment) {
-  STD_TORCH_CHECK(tensor.is_cuda() && tensor.get_device_index() == device, name, " must be on the same GPU as q_latent");
+           std::initializer_list<int64_t> shape, int device, int64_t alignment, int64_t dense_axis = -1) {
+  STD_TORCH_CHECK(tensor.is_cuda() && tensor.get_device_index() == device, name, " must be on the same GPU as the first input");
   STD_TORCH_CHECK(tensor.scalar_type() == type, name, " must be ", type_name);
   STD_TORCH_CHECK(tensor.dim() == static_cast<int64_t>(shape.size()), name, " must have ", shape.size(),
                   " dimensions, not ", tensor.dim());
@@ -28,8 +29,9 @@ T* checked(const Tensor& tensor, const char* name, ScalarType type, const char* 
   for (const int64_t size : shape) {
     STD_TORCH_CHECK(tensor.size(axis) == size, name, " must have size ", size, " in dimension ", axis, ", not ",
                     tensor.size(axis));
-    if (size > 1 && axis + 1 == tensor.dim()) {
-      STD_TORCH_CHECK(tensor.stride(axis) == 1, name, " must be contiguous in its last dimension");
+    if (size > 1 && axis == tensor.dim() + dense_axis) {
+      STD_TORCH_CHECK(tensor.stride(axis) == 1, name, " must be contiguous in its ",
+                      dense_axis == -1 ? "last" : "last but one", " dimension");
     } else if (size > 1) {
       aligned = aligned && tensor.stride(axis) * sizeof(T) % alignment == 0;
     }
@@ -45,18 +47,21 @@ void check_splits(int64_t splits) {
 
 // Not to be copied: the configuration points at the attributes.
 struct Launch {
+  void (*kernel)(Call);
   cudaLaunchAttribute attributes[2]{};
   cudaLaunchConfig_t config;
 
-  Launch(int splits, int tokens, bool clustered, cudaStream_t stream)
-      : config{dim3(splits, tokens), dim3(Chosen::kThreads), sizeof(Chosen::Shared), stream, attributes, clustered ? 2u : 1u} {
+  Launch(int splits, int slots, bool clustered, cudaStream_t stream)
+      : kernel(splits <= 2 ? attend<Shared<2>> : attend<Shared<kMaxSplits>>),
+        config{dim3(splits, slots), dim3(kThreads), splits <= 2 ? sizeof(Shared<2>) : sizeof(Shared<kMaxSplits>), stream,
+               attributes, clustered ? 2u : 1u} {
     attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[0].val.programmaticStreamSerializationAllowed = 1;
     attributes[1].id = cudaLaunchAttributeClusterDimension;
     attributes[1].val.clusterDim = {static_cast<unsigned>(splits), 1, 1};
-    check_cuda(cudaFuncSetAttribute(attend<Chosen>, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Chosen::Shared)),
+    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, config.dynamicSmemBytes),
                "set up the attention kernel, which needs an H100 or H200");
-    check_cuda(cudaFuncSetAttribute(attend<Chosen>, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
+    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
                "allow clusters of more than 8 blocks");
   }
 };
@@ -68,12 +73,12 @@ int64_t resident_clusters(int64_t device, int64_t size) {
   Launch launch(size, 1, true, nullptr);
   int count = 0;
   if (size == 1) {
-    check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, attend<Chosen>, Chosen::kThreads, sizeof(Chosen::Shared)),
+    check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, launch.kernel, kThreads, launch.config.dynamicSmemBytes),
                "count the blocks that fit");
     return count * multiprocessors(device);
   }
   launch.config.attrs = &launch.attributes[1], launch.config.numAttrs = 1;
-  const cudaError_t status = cudaOccupancyMaxActiveClusters(&count, attend<Chosen>, &launch.config);
+  const cudaError_t status = cudaOccupancyMaxActiveClusters(&count, launch.kernel, &launch.config);
   if (status == cudaErrorInvalidClusterSize) {
     cudaGetLastError();
     return 0;
@@ -84,9 +89,23 @@ int64_t resident_clusters(int64_t device, int64_t size) {
 
 int64_t workspace_bytes(int64_t tokens, int64_t splits) { return tokens * splits * sizeof(Partial); }
 
+// A row is nine lines of 128 bytes. With this swizzle, eight rows are read without bank conflicts and need no padding,
+// which would halve the copy engine's speed.
+CUtensorMap map_of_rows(const void* cache, int64_t rows) {
+  const cuuint64_t sizes[] = {kLineBytes / 2, kRowLines, static_cast<cuuint64_t>(rows)}, strides[] = {kLineBytes, kRowBytes};
+  const cuuint32_t box[] = {kLineBytes / 2, kRowLines, 1}, dense[] = {1, 1, 1};
+  CUtensorMap map;
+  const CUresult status = tensor_map_encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 3, const_cast<void*>(cache), sizes, strides,
+                                               box, dense, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                               CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  STD_TORCH_CHECK(status == CUDA_SUCCESS, "the driver refused a tensor map, with error ", static_cast<int>(status));
+  return map;
+}
+
+// The tokens are spread over `slots` rows of the grid, if those are more.
 // Without a workspace, a token's blocks are a cluster.
 void sparse_decode(Tensor out, std::optional<Tensor> workspace, Tensor q_latent, Tensor q_rope, Tensor cache,
-                   Tensor indices, Tensor counts, double scale, int64_t splits) {
+                   Tensor indices, Tensor counts, double scale, int64_t splits, int64_t slots) {
   STD_TORCH_CHECK(q_latent.is_cuda(), "q_latent must be on a GPU");
   STD_TORCH_CHECK(q_latent.dim() == 3, "q_latent must have 3 dimensions, not ", q_latent.dim());
   STD_TORCH_CHECK(cache.dim() == 2 && indices.dim() == 2, "cache and indices must have 2 dimensions");
@@ -97,6 +116,7 @@ void sparse_decode(Tensor out, std::optional<Tensor> workspace, Tensor q_latent,
   STD_TORCH_CHECK(1 <= rows && rows <= INT_MAX, "cache must have 1 to ", INT_MAX, " rows, not ", rows);
   STD_TORCH_CHECK(1 <= selected && selected <= kMaxSelected, "a token must have 1 to ", kMaxSelected, " indices, not ", selected);
   check_splits(splits);
+  STD_TORCH_CHECK(0 <= slots && slots <= kMaxTokens, "there must be 0 to ", kMaxTokens, " slots, not ", slots);
 
   const auto floats = [&](const Tensor& tensor, const char* name, std::initializer_list<int64_t> shape) {
     return checked<__nv_bfloat16>(tensor, name, ScalarType::BFloat16, "bfloat16", shape, device, 16);
@@ -110,7 +130,8 @@ void sparse_decode(Tensor out, std::optional<Tensor> workspace, Tensor q_latent,
   call.indices = checked<int32_t>(indices, "indices", ScalarType::Int, "int32", {tokens, selected}, device, 4);
   call.counts = checked<int32_t>(counts, "counts", ScalarType::Int, "int32", {tokens}, device, 4);
   call.index_stride = indices.stride(0);
-  call.cache_rows = rows, call.heads = heads, call.selected = selected, call.splits = splits;
+  call.share = (kStrips + splits - 1) / splits;
+  call.cache_rows = rows, call.tokens = tokens, call.heads = heads, call.selected = selected, call.splits = splits;
   call.scale_log2 = scale * M_LOG2E;
   if (workspace && splits > 1) {
     call.partials = reinterpret_cast<Partial*>(
@@ -119,9 +140,38 @@ void sparse_decode(Tensor out, std::optional<Tensor> workspace, Tensor q_latent,
 
   const DeviceGuard guard(device);
   const cudaStream_t stream = current_stream(device);
-  const Launch launch(splits, tokens, splits > 1 && !call.partials, stream);
-  check_cuda(cudaLaunchKernelEx(&launch.config, attend<Chosen>, call), "launch the attention kernel");
-  if (call.partials) check_cuda(launch_early(combine, dim3(heads, tokens), kQuads, 0, stream, call), "combine the splits");
+  const Launch launch(splits, std::max(tokens, slots), splits > 1 && !call.partials, stream);
+  call.rows = map_of_rows(call.cache, rows);
+  check_cuda(cudaLaunchKernelEx(&launch.config, launch.kernel, call), "launch the attention kernel");
+  if (call.partials) {
+    check_cuda(launch_early(splits <= 4 ? combine<4> : combine<kMaxSplits>, dim3(kStrips / 8, tokens), 32 * kMergeWarps, 0, stream, call),
+               "combine the splits");
+  }
+}
+
+// The operands are those of `torch.bmm`: [heads, tokens, 512] and [heads, 512, 256].
+void project(Tensor out, Tensor latent, Tensor weights) {
+  STD_TORCH_CHECK(latent.is_cuda(), "latent must be on a GPU");
+  STD_TORCH_CHECK(latent.dim() == 3, "latent must have 3 dimensions, not ", latent.dim());
+  constexpr int kMost = kMaxValueTiles * kValueTileTokens;
+  const int device = latent.get_device_index();
+  const int64_t heads = latent.size(0), tokens = latent.size(1);
+  STD_TORCH_CHECK(1 <= tokens && tokens <= kMost, "there must be 1 to ", kMost, " tokens, not ", tokens);
+  STD_TORCH_CHECK(1 <= heads && heads <= kHeads, "there must be 1 to ", kHeads, " heads, not ", heads);
+
+  const auto floats = [&](const Tensor& tensor, const char* name, std::initializer_list<int64_t> shape, int dense_axis) {
+    return checked<__nv_bfloat16>(tensor, name, ScalarType::BFloat16, "bfloat16", shape, device, 16, dense_axis);
+  };
+  const ValueCall call{{floats(latent, "latent", {heads, tokens, kLatent}, -1), latent.stride(1), latent.stride(0)},
+                       floats(weights, "weights", {heads, kLatent, kValue}, -2), weights.stride(0), weights.stride(2),
+                       floats(out, "out", {heads, tokens, kValue}, -1), out.stride(1), out.stride(0),
+                       static_cast<int>(tokens)};
+  constexpr void (*kKernels[kMaxValueTiles])(ValueCall) = {project_values<1>, project_values<2>, project_values<3>, project_values<4>};
+  const int tiles = (tokens + kValueTileTokens - 1) / kValueTileTokens;
+  const DeviceGuard guard(device);
+  check_cuda(launch_early(kKernels[tiles - 1], dim3(kValue / 32 / kValueGroups, heads), kValueThreads, tiles * sizeof(ValueTile),
+                          current_stream(device), call),
+             "launch the value product");
 }
 
 }  // namespace
@@ -131,7 +181,8 @@ STABLE_TORCH_LIBRARY(kiln_attention, library) {
   library.def("workspace_bytes(int tokens, int splits) -> int");
   library.def(
       "sparse_decode(Tensor! out, Tensor!? workspace, Tensor q_latent, Tensor q_rope, Tensor cache, Tensor indices,"
-      " Tensor counts, float scale, int splits) -> ()");
+      " Tensor counts, float scale, int splits, int slots=0) -> ()");
+  library.def("project_values(Tensor! out, Tensor latent, Tensor weights) -> ()");
 }
 
 // Registered for every backend, so that a tensor on the CPU gets the checks' message and not the dispatcher's.
@@ -139,6 +190,7 @@ STABLE_TORCH_LIBRARY_IMPL(kiln_attention, CompositeExplicitAutograd, library) {
   library.impl("resident_clusters", TORCH_BOX(&resident_clusters));
   library.impl("workspace_bytes", TORCH_BOX(&workspace_bytes));
   library.impl("sparse_decode", TORCH_BOX(&sparse_decode));
+  library.impl("project_values", TORCH_BOX(&project));
 }
 
 }  // namespace kiln::attention

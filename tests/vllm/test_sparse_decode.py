@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from support.glm_in_vllm import PROFILES, build, cpu_rank, engine_config, write_config
+from vllm.model_executor.layers.attention.mla_attention import split_kv_b_proj
 from vllm.v1.attention.backends.mla import flashattn_mla_sparse as backend
 from vllm.vllm_flash_attn import flash_attn_interface
 
@@ -14,14 +15,19 @@ from kiln_kernels.attention import Plan, _plans, _vllm, _workload
 
 
 @pytest.fixture(scope="module")
-def served(tmp_path_factory):
-    """The state of a layer's backend in the real model."""
+def attention(tmp_path_factory):
+    """A layer's attention in the real model."""
     folder = write_config(tmp_path_factory.mktemp("glm"), num_hidden_layers=1, first_k_dense_replace=1)
     config = engine_config(folder, "-tp=1", arm="sparse-decode")
     with cpu_rank(config):
-        impl = build(config).model.layers[0].self_attn.impl
-    assert isinstance(impl, backend.FlashAttnMLASparseImpl)
-    return vars(impl) | {"cu_seqlens_q_buffer": torch.arange(300, dtype=torch.int32)}
+        return build(config).model.layers[0].self_attn
+
+
+@pytest.fixture(scope="module")
+def served(attention):
+    """The state of its backend."""
+    assert isinstance(attention.impl, backend.FlashAttnMLASparseImpl)
+    return vars(attention.impl) | {"cu_seqlens_q_buffer": torch.arange(300, dtype=torch.int32)}
 
 
 @pytest.fixture
@@ -80,7 +86,7 @@ def test_the_switch(monkeypatch):
 def test_small_batches_reach_the_kernel(layer, calls, tokens, heads, joined):
     batch = batch_of(tokens, heads)
     result, lse = forward(layer(num_heads=heads), batch, joined)
-    out, _, *tensors, scale, _ = calls.library.sparse_decode.call_args.args
+    out, _, *tensors, scale, _, _ = calls.library.sparse_decode.call_args.args
     assert all(map(torch.equal, tensors, batch[:5]))
     assert (result is out, lse, out.shape, out.is_contiguous()) == (True, None, (tokens, heads, 512), True)
     assert scale == pytest.approx(_workload.SCALE)
@@ -125,6 +131,26 @@ def test_so_does_a_missing_library(layer, calls, monkeypatch):
     assert calls.flash.called and "it is missing" in warning(calls)
 
 
+@pytest.mark.parametrize(
+    ("tokens", "dtype", "copied", "ours"),
+    [
+        (_vllm.MAX_TOKENS, torch.bfloat16, False, True),
+        (_vllm.MAX_TOKENS + 1, torch.bfloat16, False, False),
+        (4, torch.float16, False, False),
+        (4, torch.bfloat16, True, False),
+    ],
+)
+def test_which_value_products_reach_the_kernel(attention, layer, calls, tokens, dtype, copied, ours):
+    sizes = attention.kv_lora_rank, attention.num_heads, attention.qk_nope_head_dim, attention.v_head_dim
+    weights = split_kv_b_proj(attention.kv_b_proj, torch.bfloat16, *sizes)[1].transpose(0, 1)[:16].to(dtype)
+    weights = weights.contiguous() if copied else weights
+    latent, out = (weights.new_empty(len(weights), tokens, width) for width in (512, 256))
+    with mock.patch.object(torch, "bmm") as stock:
+        layer().project_values(latent, weights, out=out)
+    assert calls.library.project_values.call_args_list == [mock.call(out, latent, weights)] * ours
+    assert stock.call_args_list == [mock.call(latent, weights, out=out)] * (not ours)
+
+
 def test_the_benchmark_calls_flash_attention_as_vllm_does(layer, calls, monkeypatch):
     batch = batch_of()
     monkeypatch.setattr(flash_attn_interface, "flash_attn_varlen_func", calls.flash)
@@ -148,5 +174,6 @@ def test_a_plan_never_needs_a_second_wave_that_one_block_a_token_would_not():
 
     for tokens in range(1, 133):
         plan = _plans.choose(tokens, resident)
-        assert tokens <= (resident(plan.splits) if plan.clustered else 132 // plan.splits)
+        assert plan.clustered and max(tokens, plan.slots) <= resident(plan.splits)
+    assert _plans.choose(48, resident) == Plan(2, slots=66)
     assert _plans.choose(256, resident) == Plan(1)

@@ -7,9 +7,20 @@ import torch
 from kiln_kernels import _library
 from kiln_kernels.attention._plans import Plan, choose
 
-__all__ = ["LATENT", "MAX_HEADS", "MAX_SELECTED", "ROPE", "Plan", "sparse_decode"]
+__all__ = [
+    "LATENT",
+    "MAX_HEADS",
+    "MAX_SELECTED",
+    "MAX_VALUE_TOKENS",
+    "ROPE",
+    "VALUE",
+    "Plan",
+    "project_values",
+    "sparse_decode",
+]
 
-LATENT, ROPE, MAX_HEADS, MAX_SELECTED = 512, 64, 16, 2048
+LATENT, ROPE, VALUE, MAX_HEADS, MAX_SELECTED = 512, 64, 256, 16, 2048
+MAX_VALUE_TOKENS = 64
 
 
 @functools.cache
@@ -44,5 +55,17 @@ def sparse_decode(
     workspace = None
     if plan.splits > 1 and not plan.clustered:
         workspace = q_latent.new_empty(library.workspace_bytes(tokens, plan.splits), dtype=torch.uint8)
-    library.sparse_decode(out, workspace, q_latent, q_rope, cache, indices, counts, scale, plan.splits)
+    library.sparse_decode(
+        out, workspace, q_latent, q_rope, cache, indices, counts, scale, plan.splits, plan.slots
+    )
+    return out
+
+
+def project_values(latent: torch.Tensor, weights: torch.Tensor, *, out: torch.Tensor) -> torch.Tensor:
+    """`torch.bmm` for attention's result, bfloat16 [heads, tokens, 512], and the values' [heads, 512, 256].
+
+    It takes up to 64 tokens. The weights must be contiguous along their 512, as vLLM keeps them. They are
+    read while earlier kernels still run, so none of those may write them.
+    """
+    _library.load("attention").project_values(out, latent, weights)
     return out

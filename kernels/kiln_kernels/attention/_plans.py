@@ -4,17 +4,18 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 MAX_SPLITS = 16
+MAX_SPREAD_SPLITS = 4  # larger clusters are spread over the chip by their size alone
 
 
 class Plan(NamedTuple):
     splits: int
     clustered: bool = True  # otherwise the results go through global memory to a second kernel
+    slots: int = 0  # if more than the tokens, they are spread over so many clusters, and the rest are idle
 
 
 def choose(tokens: int, resident_clusters: Callable[[int], int]) -> Plan:
-    """As many splits as run at once. `resident_clusters(size)` differs between chips of one model."""
-    most = max(1, min(resident_clusters(1) // tokens, MAX_SPLITS))
-    for splits in range(most, 1, -1):
-        if 4 * splits >= 3 * most and resident_clusters(splits) >= tokens:
-            return Plan(splits)
-    return Plan(most, clustered=most == 1)
+    """The largest clusters that run at once. `resident_clusters(size)` differs between chips of one model."""
+    for splits in range(min(resident_clusters(1) // tokens, MAX_SPLITS), 1, -1):
+        if (slots := resident_clusters(splits)) >= tokens:
+            return Plan(splits, slots=slots if splits <= MAX_SPREAD_SPLITS else 0)
+    return Plan(1)

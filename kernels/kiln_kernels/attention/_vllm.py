@@ -68,6 +68,16 @@ class Sm90SparseImpl(FlashAttnMLASparseImpl):
             )
         return super()._forward_mqa_kernel(q, kv_cache, topk_indices, valid_counts, **call)
 
+    def project_values(self, latent: torch.Tensor, weights: torch.Tensor, *, out: torch.Tensor) -> None:
+        """In place of the `torch.bmm` that follows attention."""
+        suits = (
+            latent.shape[1] in self.kiln_tokens
+            and latent.dtype == torch.bfloat16
+            and weights.shape[2] == attention.VALUE
+            and weights.stride(1) == 1
+        )
+        (attention.project_values if suits else torch.bmm)(latent, weights, out=out)
+
 
 def implementation() -> Any:
     """The class that the switch selects."""

@@ -76,7 +76,30 @@ def run_all(backend: Callable[[Batch], torch.Tensor], batches: Sequence[Batch]) 
         backend(batch)
 
 
-def measure(cache: torch.Tensor, name: str, heads: int, tokens: int, bandwidth: float, rounds: int) -> Result:
+def with_values(
+    backend: Callable[[Batch], torch.Tensor], product: Callable[..., object], weights: torch.Tensor
+) -> Callable[[Batch], torch.Tensor]:
+    """The backend, and then the product with the next of several layers' value weights."""
+    layers = itertools.cycle(weights)
+
+    def both(batch: Batch) -> torch.Tensor:
+        latent = backend(batch)
+        out = latent.new_empty(*latent.shape[:2], attention.VALUE)
+        product(latent.transpose(0, 1), next(layers), out=out.transpose(0, 1))
+        return out
+
+    return both
+
+
+def measure(
+    cache: torch.Tensor,
+    name: str,
+    heads: int,
+    tokens: int,
+    bandwidth: float,
+    rounds: int,
+    values: bool = False,
+) -> Result:
     case = CASES[name]
     padding = tokens // 4 if case.padded else 0
     batches = [
@@ -90,6 +113,10 @@ def measure(cache: torch.Tensor, name: str, heads: int, tokens: int, bandwidth: 
     exact = _workload.reference(batches[0])
     error = {key: _timing.relative_error(backend(batches[0]), exact) for key, backend in backends.items()}
     peak = {key: peak_bytes(functools.partial(backend, batches[0])) for key, backend in backends.items()}
+    if values:
+        weights = cache.new_empty(CALLS, heads, attention.VALUE, attention.LATENT).normal_().mT
+        backends["kiln"] = with_values(backends["kiln"], attention.project_values, weights)
+        backends["flash"] = with_values(backends["flash"], torch.bmm, weights)
     graphs = {
         key: _timing.capture(functools.partial(run_all, backend, batches))
         for key, backend in backends.items()
@@ -119,9 +146,12 @@ def main(words: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--cases", nargs="+", choices=CASES, default=list(CASES), help="contexts and selections"
     )
+    parser.add_argument("--values", action="store_true", help="also time the product that follows attention")
     parser.add_argument("--rounds", type=_options.rounds, default=15, help="replays of each graph")
     parser.add_argument("--out", type=_options.folder, help="a folder for attention.json")
     options = parser.parse_args(words)
+    if options.values and max(options.tokens) > attention.MAX_VALUE_TOKENS:
+        parser.error(f"--values takes up to {attention.MAX_VALUE_TOKENS} tokens, not {max(options.tokens)}")
 
     _timing.require_hopper("attention")
     machine, bandwidth = _timing.machine("attention"), _timing.memory_bandwidth()
@@ -129,13 +159,14 @@ def main(words: Sequence[str] | None = None) -> int:
     cache = _workload.random_cache(CACHE_ROWS)
     results = []
     for name, heads, tokens in itertools.product(options.cases, options.heads, options.tokens):
-        results.append(measure(cache, name, heads, tokens, bandwidth, options.rounds))
+        results.append(measure(cache, name, heads, tokens, bandwidth, options.rounds, options.values))
         print(results[-1].line(), flush=True)
     if options.out:
         options.out.mkdir(parents=True, exist_ok=True)
         report = {
             "machine": machine,
             "bytes_per_us": bandwidth,
+            "values": options.values,
             "results": [each._asdict() for each in results],
         }
         (options.out / "attention.json").write_text(json.dumps(report, indent=2) + "\n")
