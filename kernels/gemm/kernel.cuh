@@ -23,12 +23,15 @@ constexpr int kChains = std::is_same_v<Out, float> ? 4 : 1;
 // The grid is (splits of k, tiles of rows), and a cluster spans the first dimension.
 template <int Tokens, typename Out>
 __global__ __launch_bounds__(128 * kMaxGroups<Out> + kLoaderThreads, 2) void decode_gemm(
-    const __grid_constant__ CUtensorMap weight_map, const __grid_constant__ CUtensorMap x_map, const Params p) {
+    const __grid_constant__ CUtensorMap upper_map, const __grid_constant__ CUtensorMap lower_map,
+    const __grid_constant__ CUtensorMap x_map, const Params p) {
   extern __shared__ __align__(1024) unsigned char shared[];
   const uint32_t base = shared_address(shared);
   const int warp = warp_index(), math_warps = (blockDim.x - kLoaderThreads) / 32;
   const int rank = blockIdx.x, splits = gridDim.x;
-  const int first_row = blockIdx.y * p.rows;
+  const bool lower = blockIdx.y >= p.upper_tiles;
+  const CUtensorMap& weight_map = lower ? lower_map : upper_map;
+  const int first_row = (blockIdx.y - (lower ? p.upper_tiles : 0)) * p.rows;
   const Ring ring{base + p.barriers, p.stages, p.depth, rank * p.steps + min(rank, p.longer_blocks),
                   p.steps + (rank < p.longer_blocks)};
 
@@ -59,7 +62,8 @@ __global__ __launch_bounds__(128 * kMaxGroups<Out> + kLoaderThreads, 2) void dec
   }
 
   constexpr int kPatches = Tokens / kPatchTokens;
-  const Seat seat{warp, math_warps, rank, splits, first_row, min(first_row + p.rows, p.n),
+  const int first_output = first_row + (lower ? p.upper_rows : 0);
+  const Seat seat{warp, math_warps, rank, splits, first_output, min(first_output + p.rows, lower ? p.n : p.upper_rows),
                   shared + p.inbox + threadIdx.x % 32 * sizeof(float4), ring.inbox_full()};
   const WarpOutput<kPatches, Out> by_warp(p, seat);
   DealtOutput<kPatches, Out> dealt;
@@ -67,12 +71,14 @@ __global__ __launch_bounds__(128 * kMaxGroups<Out> + kLoaderThreads, 2) void dec
     if (splits > 2) dealt.prepare(seat);
     const int patches = splits > 2 ? dealt.expected_patches(seat) : by_warp.expected_patches(seat);
     if (threadIdx.x == 0) barrier_arrive_expecting(ring.inbox_full(), patches * kPatchBytes);
-    cluster_wait();  // every block is running, and its inbox is ready
   }
 
   // When `rows` is no multiple of 64 the last warpgroup reads past the tile, into sums that are never stored.
   float chains[kChains<Out>][Tokens / 2] = {};
   multiply<Tokens>(ring, p, base + warp / 4 * kGroupRows * kSlabBytes, base + p.x_ring, chains);
+  // Every block is running, and its inbox is ready. Not before the product: racecheck holds a warp here until its
+  // whole block has come, and the loaders come only when the ring has been emptied for their last step.
+  if (splits > 1) cluster_wait();
 
   const auto sum = [&](int i) {
     if constexpr (kChains<Out> == 1) return chains[0][i];

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -51,7 +52,7 @@ void check_matrix(const Tensor& matrix, const char* name, const Tensor& x) {
                   "the rows of ", name, " must be contiguous and aligned to 16 bytes");
 }
 
-void check_operands(const Tensor& out, const Tensor& x, const Tensor& weight) {
+void check_factors(const Tensor& x, const Tensor& weight) {
   check_matrix(x, "x", x);
   check_matrix(weight, "weight", x);
   STD_TORCH_CHECK(x.scalar_type() == ScalarType::BFloat16 && weight.scalar_type() == ScalarType::BFloat16,
@@ -63,6 +64,10 @@ void check_operands(const Tensor& out, const Tensor& x, const Tensor& weight) {
   STD_TORCH_CHECK(n > 0 && n % 8 == 0 && n < 1 << 19, "weight's rows must be a multiple of 8 below 2^19, not ", n);
   STD_TORCH_CHECK(k > 0 && k % kSlab == 0 && k < 1 << 24, "weight's columns must be a multiple of ", kSlab,
                   " below 2^24, not ", k);
+}
+
+void check_output(const Tensor& out, const Tensor& x, int64_t n) {
+  const int64_t tokens = x.size(0);
   check_matrix(out, "out", x);
   STD_TORCH_CHECK(out.scalar_type() == ScalarType::BFloat16 || out.scalar_type() == ScalarType::Float,
                   "out must be bfloat16 or float32");
@@ -87,7 +92,7 @@ CUtensorMap slab_map(const Tensor& matrix, int box_rows, int box_slabs) {
   return map;
 }
 
-using Kernel = void (*)(CUtensorMap, CUtensorMap, Params);
+using Kernel = void (*)(CUtensorMap, CUtensorMap, CUtensorMap, Params);
 
 // The kernel for a tile of tokens, with its limits raised on this device.
 template <typename Out, int... Index>
@@ -136,18 +141,24 @@ int lay_out(Params& p, const Plan& plan, int tile_tokens) {
   return p.barriers + Ring::barrier_bytes(p.stages);
 }
 
-void linear(Tensor out, Tensor x, Tensor weight, std::vector<int64_t> plan_fields, bool dependent_launch) {
-  check_operands(out, x, weight);
+void multiply_stack(const Tensor& out, const Tensor& x, const Tensor& weight, const std::optional<Tensor>& lower,
+                    const std::vector<int64_t>& plan_fields, bool dependent_launch) {
+  check_factors(x, weight);
+  if (lower) check_factors(x, *lower);
+  const int upper_rows = weight.size(0), lower_rows = lower ? lower->size(0) : 0;
+  check_output(out, x, upper_rows + lower_rows);
   const bool float_out = out.scalar_type() == ScalarType::Float;
   const Plan plan = read_plan(plan_fields, kGroupRows * (float_out ? kMaxGroups<float> : kMaxGroups<__nv_bfloat16>));
-  const int tokens = x.size(0), n = weight.size(0), steps = ceil_div(weight.size(1) / kSlab, plan.depth);
+  const int tokens = x.size(0), steps = ceil_div(weight.size(1) / kSlab, plan.depth);
   STD_TORCH_CHECK(plan.splits <= steps, "the plan splits ", steps, " steps between ", plan.splits, " blocks");
   const int tile_tokens = ceil_div(tokens, kPatchTokens) * kPatchTokens;
 
   Params p{};
-  p.out = out.data_ptr(), p.tokens = tokens, p.n = n;
+  p.out = out.data_ptr(), p.tokens = tokens, p.n = upper_rows + lower_rows;
+  p.upper_rows = upper_rows, p.upper_tiles = ceil_div(upper_rows, plan.rows);
   p.rows = plan.rows, p.depth = plan.depth, p.prefetch = plan.prefetch, p.lead = plan.lead;
   p.steps = steps / plan.splits, p.longer_blocks = steps % plan.splits;
+  const int tiles = p.upper_tiles + ceil_div(lower_rows, plan.rows);
 
   const int device = x.get_device_index();
   const DeviceGuard guard(device);
@@ -162,24 +173,38 @@ void linear(Tensor out, Tensor x, Tensor weight, std::vector<int64_t> plan_field
   attributes[1].val.clusterDim = {static_cast<unsigned>(plan.splits), 1, 1};
 
   cudaLaunchConfig_t launch{};
-  launch.gridDim = dim3(plan.splits, ceil_div(n, plan.rows));
+  launch.gridDim = dim3(plan.splits, tiles);
   launch.blockDim = dim3(128 * ceil_div(plan.rows, kGroupRows) + kLoaderThreads);
   launch.dynamicSmemBytes = lay_out(p, plan, tile_tokens);
   launch.stream = current_stream(device);
   launch.attrs = attributes;
   launch.numAttrs = plan.splits > 1 ? 2 : 1;
-  check_cuda(cudaLaunchKernelEx(&launch, kernel, slab_map(weight, plan.rows, plan.depth),
+  const CUtensorMap upper_map = slab_map(weight, plan.rows, plan.depth);
+  check_cuda(cudaLaunchKernelEx(&launch, kernel, upper_map, lower ? slab_map(*lower, plan.rows, plan.depth) : upper_map,
                                 slab_map(x, tile_tokens, plan.depth), p),
              "launch the decode GEMM");
+}
+
+void linear(Tensor out, Tensor x, Tensor weight, std::vector<int64_t> plan, bool dependent_launch) {
+  multiply_stack(out, x, weight, std::nullopt, plan, dependent_launch);
+}
+
+// As if `lower`'s rows followed `weight`'s.
+void stacked_linear(Tensor out, Tensor x, Tensor weight, Tensor lower, std::vector<int64_t> plan) {
+  multiply_stack(out, x, weight, lower, plan, true);
 }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY(kiln_gemm, library) {
   library.def("linear(Tensor! out, Tensor x, Tensor weight, int[] plan, bool dependent_launch) -> ()");
+  library.def("stacked_linear(Tensor! out, Tensor x, Tensor weight, Tensor lower, int[] plan) -> ()");
 }
 
 // Registered for every backend, so that a tensor on the CPU gets the checks' message and not the dispatcher's.
-STABLE_TORCH_LIBRARY_IMPL(kiln_gemm, CompositeExplicitAutograd, library) { library.impl("linear", TORCH_BOX(&linear)); }
+STABLE_TORCH_LIBRARY_IMPL(kiln_gemm, CompositeExplicitAutograd, library) {
+  library.impl("linear", TORCH_BOX(&linear));
+  library.impl("stacked_linear", TORCH_BOX(&stacked_linear));
+}
 
 }  // namespace kiln::gemm

@@ -23,6 +23,7 @@ constexpr int kMaxGroups = std::is_same_v<Out, float> ? 1 : 3;
 struct Params {
   void* out;
   int tokens, n;
+  int upper_rows, upper_tiles;       // of the first weight; a second one's outputs follow its own
   int rows;                          // of the weight, per block
   int depth;                         // slabs per step; a step fills one stage of the ring
   int stages;                        // in the ring

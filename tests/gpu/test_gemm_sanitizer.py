@@ -21,14 +21,10 @@ def cases(tool):
     """Each launch's plan, tokens, n, k and output dtype."""
     for shape, tokens in itertools.product(SHAPES.values(), range(5, 65, 8)):
         plan = _plans.for_shape(shape, tokens)
-        if plan and tool != "racecheck":
-            yield plan, tokens, shape.n, shape.k, shape.out_dtype
-        elif plan:
-            # Racecheck (CUDA 13.0) stalls on a cluster that refills its ring. So it sees one cluster
-            # of each plan take two steps, and the refills in a block that is not split.
-            two_steps = 2 * 64 * plan.depth * plan.splits
-            yield plan._replace(prefetch=0), tokens, plan.rows, two_steps, shape.out_dtype
-    yield _plans.Plan(64, 1, 1, 32, 9, 0, 9), 13, 64, 1024, torch.bfloat16
+        if plan:
+            # Racecheck is slow, and sees only shared memory, which clusters do not share. Two stand for all.
+            n = 2 * plan.rows if tool == "racecheck" else shape.n
+            yield plan, tokens, n, shape.k, shape.out_dtype
 
 
 def launch(plan, tokens, n, k, dtype):
