@@ -3,7 +3,9 @@
 #pragma once
 
 #include "../common/ptx.cuh"
+#include "handover.cuh"
 #include "schedule.cuh"
+#include "shared_expert.cuh"
 
 namespace kiln::moe {
 
@@ -32,12 +34,15 @@ __device__ __forceinline__ void add_scaled(float4& sum, float scale, float4 valu
 }
 
 // activations[row] = silu(gate) * up. With many tokens, few registers let its blocks sit beside those of gate and
-// up: down cannot start until they all have.
+// up: down cannot start until they all have. The grid's first blocks, if any, work for the shared expert.
 template <bool FewTokens>
 __global__ void __maxnreg__(FewTokens ? 96 : 40)
-    activate(Plan plan, const Place* places, int routes, __nv_bfloat16* activations) {
+    activate(Plan plan, const Place* places, int routes, __nv_bfloat16* activations, SharedDown shared) {
+  hand_on();
   let_next_grid_start();
-  const int width = plan.outputs / 2, index = 4 * (blockIdx.x * kFinishThreads + threadIdx.x);
+  const int width = plan.outputs / 2, block = blockIdx.x - shared.blocks;
+  if (block < 0) return shared.multiply<2, FewTokens ? 4 : 1>(width);
+  const int index = 4 * (block * kFinishThreads + threadIdx.x);
   const int route = index / width, position = index % width;
   const Place place = route < routes ? load_place(places + route) : Place{-1};
   const Pieces pieces[] = {{plan, place, position}, {plan, place, width + position}};
@@ -49,29 +54,38 @@ __global__ void __maxnreg__(FewTokens ? 96 : 40)
                 {swiglu(gate.x, up.x), swiglu(gate.y, up.y), swiglu(gate.z, up.z), swiglu(gate.w, up.w)});
 }
 
-// result[token] = the weighted sum of its experts' outputs. The grid is (outputs / 512, tokens).
+// result[token] = the weighted sum of its experts' outputs, added to the shared expert's if that is there.
+// The grid is (outputs / 512, tokens).
 template <bool FewTokens>
 __global__ void __launch_bounds__(kFinishThreads, 4)
-    combine(Plan plan, const Place* places, const float* route_weights, int top_k, __nv_bfloat16* result) {
+    combine(Plan plan, const Place* places, const float* route_weights, int top_k, __nv_bfloat16* result, bool add) {
   let_next_grid_start();
+  take_over();
   const int token = blockIdx.y, position = 4 * (blockIdx.x * kFinishThreads + threadIdx.x);
+  // Most blocks start only when down has left, so this is on the critical path. A block lies within one panel, and its
+  // threads' pieces differ only by their positions: a lane finds one route's, and tells the others.
+  const int lane = threadIdx.x % 32, route = token * top_k + lane;
+  const Place place = lane < top_k ? load_place(places + route) : Place{-1};
+  const float weight = lane < top_k ? __ldcg(route_weights + route) : 0.0f;
+  const Pieces found(plan, place, 4 * blockIdx.x * kFinishThreads);
   Pieces pieces[kMaxTopK];
   float weights[kMaxTopK];
-  Place own[kMaxTopK];
 #pragma unroll
   for (int k = 0; k < kMaxTopK; ++k) {
-    own[k] = k < top_k ? load_place(places + token * top_k + k) : Place{-1};
-    weights[k] = k < top_k ? __ldcg(route_weights + token * top_k + k) : 0.0f;
-  }
-#pragma unroll
-  for (int k = 0; k < kMaxTopK; ++k) {
-    pieces[k] = {plan, own[k], position};
-    if (own[k].row < 0) weights[k] = 0.0f;  // a padded row's may be NaN
+    pieces[k].count = __shfl_sync(0xffffffff, found.count, k);
+    pieces[k].in_sums = __shfl_sync(0xffffffff, found.in_sums, k) + 4 * threadIdx.x;
+    pieces[k].in_spills = __shfl_sync(0xffffffff, found.in_spills, k) + 4 * threadIdx.x;
+    weights[k] = __shfl_sync(0xffffffff, place.row < 0 ? 0.0f : weight, k);  // a padded row's may be NaN
   }
   wait_for_previous_grid();
+  __nv_bfloat16* row = result + token * plan.outputs;
+  __nv_bfloat16 there[4] = {};
+#pragma unroll
+  for (int i = 0; add && i < 4; ++i) there[i] = __ldcg(row + output_at(position) + output_at(i));
   float4 sum{};
   gather<FewTokens ? 2 : 1>(plan, pieces, [&](int k, float4 piece) { add_scaled(sum, weights[k], piece); });
-  store_rounded(result + token * plan.outputs, position, sum);
+  if (add) add_scaled(sum, 1.0f, {there[0], there[1], there[2], there[3]});
+  store_rounded(row, position, sum);
 }
 
 }  // namespace kiln::moe

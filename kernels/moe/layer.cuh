@@ -45,6 +45,7 @@ Plan make_plan(int inputs, int outputs, int blocks, float* sums, float* spills) 
 template <class GateUp, class Down>
 cudaError_t run_layer(const Layer& layer, uint8_t* scratch, int blocks, cudaStream_t stream) {
   const int routes = layer.routes.tokens * layer.routes.top_k, per_block = 4 * kFinishThreads;
+  static_assert(Down::kPanelOutputs % (4 * kFinishThreads) == 0, "a block of the sum must lie within one panel");
   const Workspace at(routes, layer.hidden, layer.width);
   const auto sums = reinterpret_cast<float*>(scratch + at.sums);
   const auto spills = reinterpret_cast<float*>(scratch + at.spills);
@@ -52,19 +53,26 @@ cudaError_t run_layer(const Layer& layer, uint8_t* scratch, int blocks, cudaStre
   const auto places = reinterpret_cast<Place*>(scratch + at.places);
   const Plan gate_up = make_plan<GateUp>(layer.hidden, 2 * layer.width, blocks, sums, spills);
   const Plan down = make_plan<Down>(layer.width, layer.hidden, blocks, sums, spills);
+  const bool has_shared = layer.shared.activations != nullptr;
+  const SharedDown shared{layer.shared, layer.result, layer.routes.tokens, layer.hidden,
+                          has_shared ? layer.hidden / (kFinishThreads / 32 * SharedDown::kWarpOutputs) : 0};
+  const Bytes shared_weights{reinterpret_cast<const uint8_t*>(layer.shared.down),
+                             has_shared ? sizeof(__nv_bfloat16) * layer.hidden * layer.width : 0};
 
   cudaError_t status = launch(project<GateUp>, blocks, GateUp::kThreads, sizeof(typename GateUp::Shared), stream,
-                              Projection{layer.routes, layer.gate_up, gate_up, layer.inputs, places});
+                              Projection{layer.routes, layer.gate_up, gate_up, layer.inputs, places, shared_weights});
   if (status != cudaSuccess) return status;
   const bool few = layer.routes.tokens <= kFewTokens;
-  status = launch(few ? activate<true> : activate<false>, (routes * layer.width + per_block - 1) / per_block,
-                  kFinishThreads, 0, stream, gate_up, places, routes, activations);
+  status = launch(few ? activate<true> : activate<false>,
+                  shared.blocks + (routes * layer.width + per_block - 1) / per_block, kFinishThreads, 0, stream, gate_up,
+                  places, routes, activations, shared);
   if (status != cudaSuccess) return status;
   status = launch(project<Down>, blocks, Down::kThreads, sizeof(typename Down::Shared), stream,
                   Projection{layer.routes, layer.down, down, activations, nullptr});
   if (status != cudaSuccess) return status;
   return launch(few ? combine<true> : combine<false>, dim3(layer.hidden / per_block, layer.routes.tokens),
-                kFinishThreads, 0, stream, down, places, layer.route_weights, layer.routes.top_k, layer.result);
+                kFinishThreads, 0, stream, down, places, layer.route_weights, layer.routes.top_k, layer.result,
+                has_shared);
 }
 
 }  // namespace kiln::moe

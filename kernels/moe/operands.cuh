@@ -21,6 +21,12 @@ struct Matrices {
   const float* global_scales;  // [experts]
 };
 
+// The second half of a BF16 expert that serves every token, and is as wide as the routed ones.
+struct SharedExpert {
+  const __nv_bfloat16* activations;  // [tokens, width]; null if the layer has none
+  const __nv_bfloat16* down;         // [hidden, width]
+};
+
 struct Layer {
   Routes routes;
   const float* route_weights;
@@ -28,6 +34,7 @@ struct Layer {
   Matrices gate_up, down;
   int hidden, width;
   __nv_bfloat16* result;
+  SharedExpert shared;
 };
 
 }  // namespace kiln::moe

@@ -23,6 +23,19 @@ __device__ __forceinline__ void load_chunk(uint32_t destination, const uint4* so
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(destination), "l"(source) : "memory");
 }
 
+struct Bytes {
+  const uint8_t* first;
+  size_t count;
+};
+
+// This block's share of them.
+__device__ __forceinline__ void prefetch_to_l2(Bytes bytes) {
+  const uint32_t share = static_cast<uint32_t>(bytes.count / 128) / gridDim.x * 128;
+  if (share == 0) return;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(bytes.first + size_t{share} * blockIdx.x), "r"(share)
+               : "memory");
+}
+
 // Three steps in flight saturate the memory. More only lengthen its queues, and measure slower.
 constexpr int kStages = 3;
 
@@ -78,6 +91,7 @@ struct Projection {
   Plan plan;
   const __nv_bfloat16* inputs;  // by token for gate and up, by row for down
   Place* places;                // written by gate and up; null for down
+  Bytes upcoming;               // fetched into L2 while memory would idle, before the routes are known
 
   __device__ bool is_first() const { return places != nullptr; }
 };
@@ -204,10 +218,12 @@ __global__ void __maxnreg__(S::kThreads > 512 ? 72 : 96) project(const __grid_co
     barrier_init(shared_address(&shared.empty[threadIdx.x]), 32 * S::kPanelTiles);
     fence_barrier_init();
   }
+  if (threadIdx.x == blockDim.x - 1) prefetch_to_l2(p.upcoming);
   shared.routing.clear(p.routes);
+  if (threadIdx.x == 0 && !p.is_first()) hand_on();
   __syncthreads();
 
-  // Down starts only after gate and up has passed this wait, so it may read the routes and fill its ring with
+  // Gate and up hands the routes on once it has passed this wait, so down may read them and fill its ring with
   // weights at once. It waits where it first needs activations, and all that it writes comes after those.
   if (p.is_first()) wait_for_previous_grid();
   shared.routing.sort(p.routes, blockIdx.x == gridDim.x - 1 ? p.places : nullptr);

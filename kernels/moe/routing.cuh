@@ -6,6 +6,7 @@
 
 #include <cstdint>
 
+#include "handover.cuh"
 #include "operands.cuh"
 
 namespace kiln::moe {
@@ -50,7 +51,7 @@ struct Routing {
     for (int word = 0; 32 * word < routes.tokens; ++word) token_sets[word][threadIdx.x] = 0;
   }
 
-  // Also writes `places`, unless that is null. Any kernel that starts after this returns can read them.
+  // Also writes `places`, unless that is null, and hands them on with all else that the block can see.
   __device__ void sort(const Routes& routes, Place* places) {
     const int count = routes.tokens * routes.top_k;
     for (int route = threadIdx.x; route < count; route += blockDim.x) {
@@ -75,7 +76,7 @@ struct Routing {
       }
       if (places) places[route] = place;
     }
-    if (places) __threadfence();
+    if (places) hand_on();
     __syncthreads();
   }
 

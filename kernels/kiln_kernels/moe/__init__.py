@@ -10,6 +10,7 @@ __all__ = [
     "MAX_PREFILL_TOKENS",
     "MAX_TOKENS",
     "Projection",
+    "SharedExpert",
     "experts",
     "prefill",
     "prefill_workspace_bytes",
@@ -28,6 +29,13 @@ class Projection(NamedTuple):
     global_scales: torch.Tensor  # float32 [experts]
 
 
+class SharedExpert(NamedTuple):
+    """The second half of a BF16 expert that serves every token, and is as wide as the routed ones."""
+
+    activations: torch.Tensor  # [tokens, width]
+    down: torch.Tensor  # [hidden, width]
+
+
 def workspace_bytes(tokens: int, top_k: int, hidden: int, width: int) -> int:
     """The scratch memory that one call needs. Raises RuntimeError for sizes that the kernel does not take."""
     return int(_library.load("moe").workspace_bytes(tokens, top_k, hidden, width))
@@ -42,18 +50,24 @@ def experts(
     *,
     out: torch.Tensor | None = None,
     workspace: torch.Tensor | None = None,
+    shared: SharedExpert | None = None,
 ) -> torch.Tensor:
     """For each row of `x`, the sum over its routes of weight * down(silu(gate(row)) * up(row)).
 
     `x` is bfloat16 [tokens, hidden]; the ids are int32 and their weights float32, both [tokens, top_k]. An id
     that names no expert adds nothing. `workspace` is uint8, needs no clearing, and serves one stream.
+    With `shared`, that expert's output is added.
     """
     if out is None:
         out = torch.empty_like(x)
     if workspace is None:
         size = workspace_bytes(len(x), topk_ids.shape[-1], x.shape[-1], 16 * down.weights.shape[-2])
         workspace = torch.empty(size, dtype=torch.uint8, device=x.device)
-    _library.load("moe").experts(out, workspace, x, topk_ids, topk_weights, *gate_up, *down)
+    operands = (out, workspace, x, topk_ids, topk_weights, *gate_up, *down)
+    if shared is None:
+        _library.load("moe").experts(*operands)
+    else:
+        _library.load("moe").experts_and_shared(*operands, *shared)
     return out
 
 
