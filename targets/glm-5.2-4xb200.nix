@@ -30,6 +30,7 @@ in
   unsuited = {
     draft-nvfp4 = "it does not use Marlin";
     marlin-atomic = "it does not use Marlin";
+    fused-decode = "its kernels are for an H100 or H200";
     sparse-decode = "its kernel is for an H100 or H200";
   };
 }

@@ -1,0 +1,75 @@
+"""Times the indexer's logits and top-k beside vLLM's. Exits with 1 if kiln's pair is slower in any case."""
+
+import argparse
+import json
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from vllm import _custom_ops
+
+from kiln_kernels import _timing, fused
+from kiln_kernels.fused._workload import LONGEST, random_cache, random_step
+
+CASES = ((10, 4, 2000), (10, 4, 8000), (10, 4, 65536), (10, 4, 140000), (1, 4, 65536), (10, 1, 65536))
+CALLS = 8
+
+Top = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]
+
+
+def _tops() -> dict[str, Top | None]:
+    """None stands for the logits alone. vLLM chooses `cooperative` for up to 64 tokens."""
+    scratch = torch.zeros(1 << 20, dtype=torch.uint8, device="cuda")
+
+    def radix(name: str, logits: torch.Tensor, lengths: torch.Tensor, out: torch.Tensor) -> None:
+        getattr(torch.ops._C, name)(logits, lengths, out, scratch, fused.SELECTED, LONGEST)
+
+    def per_row(logits: torch.Tensor, lengths: torch.Tensor, out: torch.Tensor) -> None:
+        _custom_ops.top_k_per_row_decode(
+            logits, 1, lengths, out, len(logits), *logits.stride(), fused.SELECTED
+        )
+
+    return {
+        "kiln logits": None,
+        "kiln": fused.index_top,
+        "vLLM logits": None,
+        "vLLM cooperative": partial(radix, "cooperative_topk"),
+        "vLLM persistent": partial(radix, "persistent_topk"),
+        "vLLM per-row": per_row,
+    }
+
+
+def measure(cache: torch.Tensor, requests: int, span: int, context: int) -> dict[str, float]:
+    """Microseconds for a layer."""
+    steps = [random_step(cache, [context] * requests, span) for _ in range(CALLS)]
+    schedule = steps[0].schedule()
+    out = torch.empty(requests * span, fused.SELECTED, dtype=torch.int32, device="cuda")
+
+    def run(name: str, top: Top | None) -> None:
+        for step in steps:
+            logits = step.kiln_logits() if name.startswith("kiln") else step.vllm_logits(schedule)
+            if top:
+                top(logits, step.lengths.view(-1), out)
+            del logits  # so that each call writes the same memory, as each layer does
+
+    tops = _tops()
+    graphs = {name: _timing.capture(partial(run, name, top)) for name, top in tops.items()}
+    return {name: time / CALLS for name, time in _timing.time_graphs(graphs).items()}
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    _timing.require_hopper("fused")
+    print(json.dumps(_timing.machine("fused")))
+    cache, bandwidth, slower = random_cache(1 << 16), _timing.memory_bandwidth(), False
+    print(" | ".join(["requests", "tokens each", "context", "floor", *_tops()]))
+    for requests, span, context in CASES:
+        times = measure(cache, requests, span, context)
+        floor = requests * context * cache.shape[2] / bandwidth
+        print(requests, span, context, *(f"{time:.1f}" for time in (floor, *times.values())), sep=" | ")
+        slower |= times["kiln"] > times["vLLM cooperative"]
+    raise SystemExit(int(slower))
+
+
+if __name__ == "__main__":
+    main()
