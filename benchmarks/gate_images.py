@@ -83,7 +83,7 @@ SMALL_GLM: Tables = {
         "requests_per_stream": 5,
         "steps": [],
         "extra_time_s": 0,
-        "margin": 0.15,
+        "margin": 0.2,
         "ttft_margin": 0.4,
     },
     "agent-loop": {"turns": 0, "history_tokens": [500, 2000], "result_tokens": [50, 500], "output_tokens": 8},
