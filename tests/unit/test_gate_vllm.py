@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from kiln.errors import KilnError
 from kiln.formats import server_log, target
 from kiln.formats.launch import Launch
 from kiln.formats.server_log import Check
@@ -278,3 +279,10 @@ def test_one_preemption_or_no_counter_fails_the_gate(tmp_path, gate):
     for path in after.parent.glob("*.prom"):
         path.write_text("")
     assert gate.judge(evidence).summary == "preemptions: /metrics does not count them"
+
+
+def test_a_trace_with_no_kernel_is_not_taken_for_an_idle_gpu(tmp_path):
+    """That is what PyTorch writes where CUPTI cannot start."""
+    (tmp_path / "rank0.1.pt.trace.json").write_text('{"traceEvents": [{"cat": "cpu_op"}]}')
+    with pytest.raises(KilnError, match="rank 0 holds no kernel"):
+        kernel_time.read_traces(tmp_path)

@@ -85,7 +85,10 @@ def read_traces(folder: Path) -> dict[str, Kernels]:
             newest[int(rank[1])] = path
     if not newest:
         raise KilnError("the profiler left no trace of any rank")
-    return {str(rank): _read_trace(path) for rank, path in sorted(newest.items())}
+    ranks = {str(rank): _read_trace(path) for rank, path in sorted(newest.items())}
+    if empty := [rank for rank, kernels in ranks.items() if not kernels]:
+        raise KilnError(f"the trace of rank {empty[0]} holds no kernel; look for CUPTI in the server's log")
+    return ranks
 
 
 def _read_trace(path: Path) -> Kernels:
