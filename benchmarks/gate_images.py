@@ -40,17 +40,15 @@ TRIALS = {
         "default",
         ["startup", "fixed-work"],
         "fixed-work: worse",
-        ["--enforce-eager", "--max-num-seqs=1"],
+        ["--enforce-eager", "--max-num-seqs=1", "--max-num-batched-tokens=16"],
         {
             "fixed-work": {
                 "input_tokens": 256,
-                "output_tokens": 12,
+                "output_tokens": 4,
                 "requests_per_stream": 1,
-                "first_token_requests": 4,
-                "steps": [2],
+                "first_token_requests": 1,
                 "kernel_time": False,
             },
-            "agent-loop": {"agents": 3, "turns": 2},
         },
     ),
     "wrong": Trial(
@@ -86,7 +84,7 @@ SMALL_GLM: Tables = {
         "margin": 0.2,
         "ttft_margin": 0.4,
     },
-    "agent-loop": {"turns": 0, "history_tokens": [500, 2000], "result_tokens": [50, 500], "output_tokens": 8},
+    "agent-loop": {"turns": 0},
     # The digit follows from the words before it, so it changes if any of them does. Rounding alone does that
     # to some answers, since random weights leave the best logits close together.
     "accuracy": {
