@@ -2,12 +2,14 @@
 final: prev:
 let
   inherit (final.target) gpu name;
+  # A target's port may have it already.
+  plus = list: one: if builtins.elem one list then list else list ++ [ one ];
 in
 {
   kernels =
-    if gpu.capability == 90 then prev.kernels ++ [ ../kernels/attention ]
+    if gpu.capability == 90 then plus prev.kernels ../kernels/attention
     else throw "the arm sparse-decode does not suit the target ${name}: its kernel is for an H100 or H200";
-  patches = prev.patches ++ [ ../patches/sparse-decode.patch ];
+  patches = plus prev.patches ../patches/sparse-decode.patch;
   serve = prev.serve // {
     env = prev.serve.env // { KILN_SPARSE_DECODE = "1"; };
   };

@@ -71,9 +71,14 @@
       ../patches/sm90-decode-moe.patch
       ../patches/glm-published-checkpoints.patch
       ../patches/bf16-expert-tiles.patch
+      # Nor do these.
+      ../patches/draft-used-rows.patch
+      ../patches/fast-load.patch
+      ../patches/fused-decode.patch
+      ../patches/sparse-decode.patch
     ];
     # Shipped but unused in control, so that it shares every layer of code with default.
-    kernels = [ ../kernels/gemm ../kernels/moe ];
+    kernels = [ ../kernels/gemm ../kernels/moe ../kernels/attention ../kernels/fused ];
   };
 
   # What default adds. A kernel is listed here only once it has won its measurement.
@@ -83,7 +88,11 @@
     prefill_cudagraph_capture_token_sizes = [ 128 192 256 320 384 512 640 768 1008 ];
   };
   tuned.env = {
+    KILN_DRAFT_USED_ROWS = "1";
+    KILN_FAST_LOAD = "1";
+    KILN_FUSED_DECODE = "1";
     KILN_GRAPH_ATTENTION = "1";
+    KILN_SPARSE_DECODE = "1";
     VLLM_GLM52_SM90_FUSED_A_GEMM = "1";
     VLLM_GLM52_SM90_FUSED_MOE = "1";
     VLLM_GLM52_SM90_PREFILL_MOE = "1";
@@ -96,6 +105,9 @@
     "VLLM_GLM52_SM90_FUSED_A_GEMM=1" = "SM90 decode GEMM in use";
     "VLLM_GLM52_SM90_FUSED_MOE=1" = "Using kiln's SM90 NVFP4 MoE kernel";
     "VLLM_GLM52_SM90_PREFILL_MOE=1" = "Using kiln's SM90 NVFP4 prefill MoE kernel";
+    "KILN_DRAFT_USED_ROWS=1" = "The draft's first pass computes experts only for the rows";
+    "KILN_FUSED_DECODE=1" = "Using kiln's fused decode kernels";
+    "KILN_SPARSE_DECODE=1" = "Using kiln's SM90 sparse attention kernel";
     "--tensor-parallel-size=4 VLLM_FLASHINFER_ALLREDUCE_BACKEND=trtllm" =
       "Initialized FlashInfer Allreduce norm fusion workspace with backend=trtllm";
     "arm=attention-fp8" = "FP8ScaledMMLinearKernel";

@@ -100,7 +100,6 @@ def test_whatever_this_vllm_deprecates_is_caught(glm, caplog):
         ("block-verification", {"speculative_config"}),
         ("draft-nvfp4", {"KILN_DRAFT_NVFP4"}),
         ("draft-used-rows", {"KILN_DRAFT_USED_ROWS"}),
-        ("fast-load", {"KILN_FAST_LOAD"}),
         ("host-cache", {"kv_offloading_size"}),
     ],
 )
