@@ -14,6 +14,8 @@ from kiln.runtime.selftest import answers, numbers
 from kiln.runtime.selftest.server import Server
 
 _COUNTS = (1, 2, 3, 4, 5, 10, 16, 17, 32, 64)
+# Each of these, since the experts' tiles change every few rows.
+_TINY = range(1, 65)
 _SHORT = (1, 2, 5, 16, 17, 34, 64, 99, 130, 256, 301, 512, 777)
 _LONG = (1024, 1099, 2048, 2049, 3967, 4096)
 _CHUNKED = (8192, 9001, 20001, 200_000)
@@ -46,6 +48,8 @@ def send(server: Server, asked: Flags) -> None:
     for length in _SHORT + _LONG + _CHUNKED:
         complete([first := prompt(length)])
         complete([(first + prompt(length % 50 + 1))[:longest]])  # most of it is cached
+    for length in _TINY:
+        complete([prompt(length)], 1)
     for count in _COUNTS:
         complete([prompt(draw.choice((16, 23))) for _ in range(count)])
     for settings in _SETTINGS:
