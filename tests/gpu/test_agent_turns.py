@@ -19,8 +19,13 @@ HISTORY = 3072
 
 
 @pytest.fixture(scope="module", params=[1, 4])
-def server(request, tmp_path_factory):
-    ranks, folder = request.param, tmp_path_factory.mktemp("turns")
+def ranks(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def server(ranks, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("turns")
     write_checkpoint(SHAPES["nvfp4"].cut(ranks, of=4), folder / "model")
     env = {name: str(folder / name) for name in ("DG_JIT_CACHE_DIR", "TRITON_CACHE_DIR", "VLLM_CACHE_ROOT")}
     env["KILN_STRICT_KERNELS"] = "1"
@@ -39,6 +44,13 @@ def next_token(server, prompt, salt):
 
 def distance(one, other):
     return numbers.rms([one[token] - other[token] for token in one.keys() & other.keys()])
+
+
+def test_log_probabilities_are_those_of_float32(server, ranks, record_property):
+    design, model = SHAPES["nvfp4"].cut(ranks, of=4), server.log_path.with_name("model")
+    finding = answers.check_numbers(answers.samples(server), design, model, answers.BF16_ERROR)
+    record_property("error", finding.detail)
+    assert finding.status == "ok", finding.detail
 
 
 def test_a_result_in_a_graph_among_decoding_requests_gives_the_whole_prompts_logits(server, record_property):
