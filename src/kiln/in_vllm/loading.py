@@ -44,16 +44,17 @@ def load_weights(loader: Any, model: Any, model_config: Any) -> Any:
             logger.info("Read %d of %d tensors with kiln's reader of experts", len(taken), len(stored))
             return loaded | stacks.keys()
         logger.info(
-            "kiln's reader of experts does not suit this model or these flags, so vLLM reads them all"
+            "vLLM reads all of %s: kiln's reader does not suit its experts or flags", type(model).__name__
         )
     return model.load_weights(loader.get_all_weights(model_config, model))
 
 
 def _stored(loader: Any, model: Any, model_config: Any) -> dict[str, Tensor]:
-    """The tensors that the model may use. None, if the site has chosen how to read them."""
+    """The tensors that the model may use. None, if vLLM must read them all."""
     asked = loader.load_config
     if (
         not type(model).__module__.startswith("vllm.models.deepseek_v32.")
+        or not any(map(_is_plain, model.modules()))
         or asked.load_format != "auto"
         or asked.safetensors_load_strategy
         or asked.model_loader_extra_config
@@ -74,7 +75,7 @@ def _stored(loader: Any, model: Any, model_config: Any) -> dict[str, Tensor]:
 
 def _stacks(model: Any, stored: Mapping[str, Tensor]) -> Iterator[tuple[str, expert_reader.Stack]]:
     for path, layer in model.named_modules():
-        if type(layer) is RoutedExperts and _is_plain(layer):
+        if _is_plain(layer):
             place = layer.moe_config.tp_rank, layer.moe_config.tp_size
             for name, parameter in layer.named_parameters(recurse=False):
                 # Whatever would change a tensor as it loads has put a loader of its own there.
@@ -85,7 +86,9 @@ def _stacks(model: Any, stored: Mapping[str, Tensor]) -> Iterator[tuple[str, exp
 
 
 def _is_plain(layer: Any) -> bool:
-    """Whether each rank holds an equal slice of every expert, in the checkpoint's order."""
+    """Whether it holds experts, in the checkpoint's order and with an equal slice for each rank."""
+    if type(layer) is not RoutedExperts:
+        return False
     settings = layer.moe_config
     return (
         type(layer.quant_method).__name__ in _PLAIN_METHODS
