@@ -70,6 +70,7 @@ SMALL_GLM: Tables = {
         "extra_body": {
             "tools": [{"type": "function", "function": TOOL | {"strict": True}}],
             "tool_choice": "required",
+            "frequency_penalty": 2,  # or it may pad the arguments with blanks for ever
             "thinking_token_budget": 8,
             "max_tokens": 256,
         },

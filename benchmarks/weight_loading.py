@@ -1,6 +1,6 @@
 """Time each way of loading a GLM's weights, and compare every parameter with that of vLLM's default loader.
 
-Run it in an image with `fast-load`, with tests/ on PYTHONPATH. All ranks share the first GPU. It exits 1 if
+Run it in the image, with tests/ on PYTHONPATH. All ranks share the first GPU. It exits 1 if
 kiln's reader gives other bytes.
 """
 

@@ -11,5 +11,7 @@ in
   serve = prev.serve // {
     env = prev.serve.env // { KILN_DRAFT_USED_ROWS = "1"; };
   };
-  log = prev.log // { "KILN_DRAFT_USED_ROWS=1" = "The draft's first pass computes experts only for the rows"; };
+  log = prev.log // {
+    "KILN_DRAFT_USED_ROWS=1 --speculative-config" = "The draft's first pass computes experts only for the rows";
+  };
 }

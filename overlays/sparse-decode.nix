@@ -13,5 +13,7 @@ in
   serve = prev.serve // {
     env = prev.serve.env // { KILN_SPARSE_DECODE = "1"; };
   };
-  log = prev.log // { "KILN_SPARSE_DECODE=1" = "Using kiln's SM90 sparse attention kernel"; };
+  log = prev.log // {
+    "KILN_SPARSE_DECODE=1 --attention-backend=FLASH_ATTN_MLA_SPARSE" = "Using kiln's SM90 sparse attention kernel";
+  };
 }

@@ -105,9 +105,9 @@
     "VLLM_GLM52_SM90_FUSED_A_GEMM=1" = "SM90 decode GEMM in use";
     "VLLM_GLM52_SM90_FUSED_MOE=1" = "Using kiln's SM90 NVFP4 MoE kernel";
     "VLLM_GLM52_SM90_PREFILL_MOE=1" = "Using kiln's SM90 NVFP4 prefill MoE kernel";
-    "KILN_DRAFT_USED_ROWS=1" = "The draft's first pass computes experts only for the rows";
+    "KILN_DRAFT_USED_ROWS=1 --speculative-config" = "The draft's first pass computes experts only for the rows";
     "KILN_FUSED_DECODE=1" = "Using kiln's fused decode kernels";
-    "KILN_SPARSE_DECODE=1" = "Using kiln's SM90 sparse attention kernel";
+    "KILN_SPARSE_DECODE=1 --attention-backend=FLASH_ATTN_MLA_SPARSE" = "Using kiln's SM90 sparse attention kernel";
     "--tensor-parallel-size=4 VLLM_FLASHINFER_ALLREDUCE_BACKEND=trtllm" =
       "Initialized FlashInfer Allreduce norm fusion workspace with backend=trtllm";
     "arm=attention-fp8" = "FP8ScaledMMLinearKernel";

@@ -5,7 +5,6 @@ from unittest import mock
 
 import pytest
 import torch
-from support import arm_patches
 from support.glm_in_vllm import PROFILES, build, cpu_rank, engine_config, write_design
 from support.tiny_glm import tiny
 from vllm.config import CUDAGraphMode
@@ -30,11 +29,6 @@ def checkpoint():
 
 @pytest.fixture
 def log(monkeypatch):
-    if not arm_patches.is_applied(spec_decode, draft_rows):
-        resolve = spec_decode.resolve_obj_by_qualname
-        monkeypatch.setattr(
-            spec_decode, "resolve_obj_by_qualname", lambda name: draft_rows.speculator_class(resolve(name))
-        )
     lines = []
     record = mock.Mock(side_effect=lambda text, *args: lines.append(text % args))
     monkeypatch.setattr(draft_rows, "logger", mock.Mock(info_once=record, warning_once=record))

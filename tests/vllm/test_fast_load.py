@@ -6,9 +6,8 @@ from unittest import mock
 
 import pytest
 import torch
-from support.arm_patches import is_applied
 from support.cpu_ranks import on_each_rank
-from support.glm_in_vllm import build, engine_config
+from support.glm_in_vllm import build, cpu_rank, engine_config
 from support.tiny_glm import tiny
 from vllm.model_executor.layers.quantization.utils import marlin_utils_fp4
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
@@ -76,6 +75,15 @@ def down_stack(stored):
     return expert_reader.stack_of("w2_weight", parameter, "model.layers.1.mlp.experts", stored, 0, 1)
 
 
+@pytest.mark.parametrize(("shape", "read"), [("mixed", 8), ("requantized", 8), ("fp8", 0)])
+def test_so_does_each_other_published_shape(tmp_path, shape, read):
+    checkpoint.write_checkpoint(tiny(shape, layers=2, hidden=128, kv_rank=512), tmp_path)
+    config = engine_config(tmp_path, "-tp=1", *(["--moe-backend=triton"] if shape == "fp8" else []))
+    with cpu_rank(config):
+        model = build(config, device="cpu")
+        assert load(config, model, "1") == (*load(config, model, "0")[:2], read)
+
+
 @pytest.mark.parametrize("change", [None, {"dtype": "I8"}, {"shape": (64, 256)}, {"size": 1}])
 def test_a_layer_with_one_odd_tensor_is_left_to_vllm(stored, change):
     assert down_stack(stored)
@@ -90,7 +98,6 @@ def test_a_file_that_is_cut_meanwhile_is_named(stored, tmp_path):
         expert_reader.fill([down_stack(stored | {name: stored[name]._replace(file=cut)})])
 
 
-@pytest.mark.skipif(not is_applied(marlin_utils_fp4, loading), reason="needs the patch fast-load")
 def test_marlins_scales_are_the_same_for_many_experts_at_once(monkeypatch):
     monkeypatch.setattr(marlin_utils_fp4, "_repack_marlin_experts", lambda weight, *sizes: weight)
     experts, hidden, width = 40, 256, 96  # the last batch is short, and the width is padded

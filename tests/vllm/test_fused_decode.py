@@ -7,6 +7,7 @@ import pytest
 import torch
 from support.glm_in_vllm import PROFILES, build, cpu_rank, engine_config, write_design
 
+from kiln.formats import server_log
 from kiln.runtime.small_glm.design import SHAPES
 from kiln_kernels import _library
 from kiln_kernels.fused import _indexer, _part, _vllm
@@ -80,20 +81,28 @@ def test_switched_off(model, seen):
 @pytest.mark.parametrize(
     ("settings", "left", "reason"),
     [
-        ({"of": 8}, NORMS, "steps before attention: a rank has 8 heads, not 16"),
+        ({"of": 8}, NORMS, "steps before attention to vLLM: a rank has 8 heads, not 16"),
         ({"VLLM_GLM52_SM90_FUSED_A_GEMM": "0"}, NORMS, "its projections do not run on the decode GEMM"),
         ({"VLLM_GLM52_SM90_FUSED_MOE": "0"}, {"self_attn", *NORMS}, "VLLM_GLM52_SM90_FUSED_MOE is off"),
     ],
 )
-def test_a_part_falls_back_and_says_why(model, seen, settings, left, reason):
+def test_a_part_that_is_left_to_vllm_says_why_and_fails_no_gate(model, seen, settings, left, reason):
     assert taken(model(**settings).layers[-1]) == left
-    assert any("falling back" in line and reason in line for line in lines(seen.log.warning_once))
+    said = lines(seen.log.warning_once)
+    assert any(reason in line for line in said)
+    assert not any(server_log.fault_in(f"WARNING 12-25 10:00:00 [_part.py:1] {line}") for line in said)
+
+
+def test_with_no_part_in_use_the_gate_fails(model, seen):
+    assert not taken(model("--enable-expert-parallel").layers[-1])
+    [line] = lines(seen.log.warning_once)
+    assert server_log.fault_in(f"WARNING 12-25 10:00:00 [_vllm.py:1] {line}")
 
 
 def test_a_chosen_top_k_backend_is_kept(model, seen):
     model('--kernel-config={"sparse_indexer_topk_backend": "persistent"}')
     assert not _indexer.served
-    assert any("indexer: a top-k backend" in line for line in lines(seen.log.warning_once))
+    assert any("indexer to vLLM: a top-k backend" in line for line in lines(seen.log.warning_once))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from vllm.model_executor.layers.attention.attention import get_attention_context
 
 from kiln_kernels import fused
 from kiln_kernels.fused import _products
-from kiln_kernels.fused._part import fall_back, is_small_step, on_decode_gemm
+from kiln_kernels.fused._part import is_small_step, leave_to_vllm, on_decode_gemm
 
 NAME = "steps before attention"
 _QUERY_COLUMNS = fused.HEADS * (fused.NOPE + fused.ROPE)
@@ -52,7 +52,7 @@ def forward(layer: Any, positions: torch.Tensor, hidden_states: torch.Tensor) ->
         fused.PAGE,
         fused.LATENT + fused.ROPE,
     ):
-        fall_back(NAME, f"the KV cache is not in pages of {fused.PAGE} tokens on the GPU")
+        leave_to_vllm(NAME, f"the KV cache is not in pages of {fused.PAGE} tokens on the GPU")
         return None
     layer.impl.prepare_for_batch(metadata)
 

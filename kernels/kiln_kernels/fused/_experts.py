@@ -10,7 +10,7 @@ from vllm.v1.worker.workspace import current_workspace_manager
 
 from kiln_kernels import fused, moe
 from kiln_kernels.fused import _products
-from kiln_kernels.fused._part import fall_back, is_small_step, on_decode_gemm
+from kiln_kernels.fused._part import is_small_step, leave_to_vllm, on_decode_gemm
 from kiln_kernels.moe._vllm import Sm90Experts
 
 NAME = "router and shared expert"
@@ -46,10 +46,10 @@ def forward(layer: Any, hidden_states: torch.Tensor) -> torch.Tensor | None:
     # vLLM picks the experts' kernel only once the weights are loaded.
     kernel = getattr(routed.quant_method.moe_kernel, "fused_experts", None)
     if not isinstance(kernel, Sm90Experts) or tokens not in kernel.decode_tokens:
-        fall_back(NAME, "the routed experts do not run on kiln's NVFP4 kernel")
+        leave_to_vllm(NAME, "the routed experts do not run on kiln's NVFP4 kernel")
         return None
     if runner.moe_config.tp_size > 1 and not runner.moe_config.skip_final_all_reduce:
-        fall_back(NAME, "the layer sums over the ranks itself")
+        leave_to_vllm(NAME, "the layer sums over the ranks itself")
         return None
 
     weights = shared.gate_up_proj.weight, layer.gate.weight

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from kiln_kernels import fused
-from kiln_kernels.fused._part import fall_back
+from kiln_kernels.fused._part import leave_to_vllm
 
 NAME = "indexer"
 
@@ -39,7 +39,7 @@ def select(
     if name not in served or tokens > fused.MAX_TOKENS or span not in fused.SPANS:
         return False
     if cache.shape[1:] != (fused.PAGE, 1, fused.INDEX_DIM + 4):
-        fall_back(NAME, f"its keys are not FP8 in pages of {fused.PAGE}")
+        leave_to_vllm(NAME, f"its keys are not FP8 in pages of {fused.PAGE}")
         return False
     lengths = decode.seq_lens[:requests]
     if lengths.shape != (requests, span) or decode.indices is not None:

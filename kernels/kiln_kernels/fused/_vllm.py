@@ -10,7 +10,7 @@ from vllm.platforms import current_platform
 from kiln.in_vllm import switches
 from kiln_kernels import _library, fused
 from kiln_kernels.fused import _attention, _experts, _indexer
-from kiln_kernels.fused._part import SWITCH, fall_back, is_small_step, logger
+from kiln_kernels.fused._part import SWITCH, is_small_step, leave_to_vllm, logger
 
 
 def enable(model: torch.nn.Module, config: Any) -> None:
@@ -18,13 +18,13 @@ def enable(model: torch.nn.Module, config: Any) -> None:
     if not switches.is_on(SWITCH):
         return
     if obstacle := _obstacle(config):
-        fall_back("kernels", obstacle)
+        logger.warning_once("%s is set, but falling back to vLLM's own kernels: %s", SWITCH, obstacle)
         return
     parts: set[str] = set()
 
     def accepts(part: str, obstacle: str | None) -> bool:
         if obstacle:
-            fall_back(part, obstacle)
+            leave_to_vllm(part, obstacle)
         else:
             parts.add(part)
         return obstacle is None

@@ -25,8 +25,6 @@ BACKEND = "FLASH_ATTN_MLA_SPARSE"
 
 
 def _obstacle(layer: Any) -> str | None:
-    if (backend := layer.get_attn_backend().get_name()) != BACKEND:
-        return f"the attention backend is {backend}, not {BACKEND}"
     if layer.use_pcp or layer.impl.dcp_world_size > 1:
         return "context parallelism is on"
     if layer.hisparse_cache is not None:
@@ -36,6 +34,9 @@ def _obstacle(layer: Any) -> str | None:
 
 def _stays_in_graph(layer: Any, tokens: int) -> bool:
     if not (switches.is_on(SWITCH) and BreakableCUDAGraphCapture.is_active() and in_piecewise_cudagraph()):
+        return False
+    if (backend := layer.get_attn_backend().get_name()) != BACKEND:
+        logger.warning_once("%s is for %s, and leaves %s as it is", SWITCH, BACKEND, backend)
         return False
     if obstacle := _obstacle(layer):
         logger.warning_once("%s is set, but falling back to a break at every layer: %s", SWITCH, obstacle)

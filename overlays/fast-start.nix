@@ -1,2 +1,0 @@
-# Control, which has all that this arm had.
-final: prev: { }
