@@ -2,7 +2,8 @@
 
     ./kiln setup && python3 benchmarks/build.py [--nvcc]
 
-The builds run in an empty Nix store that is given only the pinned files. It needs 16 GB in TMPDIR.
+The builds run in an empty Nix store that is given only the pinned files. It needs 16 GB in TMPDIR,
+and 27 GB with --nvcc.
 """
 
 import argparse
@@ -28,7 +29,10 @@ from kiln.host import flake, nix, rebuild, tools  # noqa: E402
 from kiln.pins import prefix  # noqa: E402
 
 PATCH = "patches/allreduce-fusion-ceiling.patch"
-NVCC_WORK = 'lib: with (lib.arm "default").gpu; [ marlin ] ++ builtins.attrValues (kernels // flashinfer)'
+NVCC_WORK = (
+    'lib: with lib.arm "default"; '
+    "[ gpu.marlin precompiled.compiled ] ++ builtins.attrValues (gpu.kernels // gpu.flashinfer)"
+)
 
 
 def timed(*command, **options):

@@ -176,6 +176,12 @@ def test_a_kernel_that_was_launched_early_is_not_charged_for_its_wait():
         ),
         ("ncclDevKernel_AllGather_RING_LL(ncclDevKernelArgsStorage<4096ul>)", "collectives"),
         ("void vllm::fused_add_rms_norm_kernel<c10::BFloat16, 8>(c10::BFloat16*)", "norms"),
+        ("kiln::fused::(anonymous namespace)::add_and_norm(kiln::fused::Rows<__nv_bfloat16>)", "norms"),
+        ("kiln::fused::(anonymous namespace)::pick_and_activate(kiln::fused::Rows<float>)", "experts"),
+        *(
+            (f"kiln::fused::(anonymous namespace)::{name}(kiln::fused::Rows<float>)", "attention")
+            for name in ("norm_and_cache", "absorb_and_turn", "score_keys<4>", "select_top")
+        ),
         ("void flashinfer::sampling::TopPSamplingFromProbKernel<1024u>(float*)", "the rest"),
     ],
 )

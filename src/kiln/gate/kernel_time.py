@@ -22,9 +22,10 @@ _FILE = "kernels.json"
 # The first that matches a kernel's name. A fused kernel counts as the dearer of its parts.
 _PATTERNS = {
     "collectives": r"nccl|all_?reduce|cross_device_reduce|all_?gather|reduce_?scatter|multimem|lamport",
-    "experts": r"moe|expert|grouped_?topk|topk_?gating|grouped_?gemm",
+    "experts": r"moe|expert|grouped_?topk|topk_?gating|grouped_?gemm|pick_and_activate",
     "attention": r"flash(?!infer)|attn|attention|fmha|mla|mqa|indexer|fused_q\b|_fused_q_|rope|rotary"
-    r"|top_?k_?per_?row|(?:cooperative|persistent)_?topk|prepare_varlen|req_index_to_global",
+    r"|top_?k_?per_?row|(?:cooperative|persistent)_?topk|prepare_varlen|req_index_to_global"
+    r"|norm_and_cache|absorb_and_turn|score_keys|select_top",
     "other GEMMs": r"gemm|gemv|nvjet|cublas|cutlass|splitk|marlin|matmul|scaled_mm",
     "norms": r"norm(?!al)",
 }
