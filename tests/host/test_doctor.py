@@ -51,7 +51,7 @@ def test_a_sound_host_passes_every_check(doctor, driver_in, image):
     record = image("default") / "record.json"
     options = [*driver_in(GKE), SHARED_MEMORY, f"--volume={record}:/record.json:ro"]
     checks = doctor(*options, flags=["--record", "/record.json"])
-    names = ["driver", "gpus", "nvlink", "shared-memory", "caches", "toolchain", "marlin"]
+    names = ["driver", "gpus", "nvlink", "shared-memory", "caches", "toolchain", "marlin", "precompiled"]
     assert {name: check["status"] for name, check in checks.items()} == dict.fromkeys(names, "ok")
     assert json.loads(record.read_text())["marlin"]["sha256"] in checks["marlin"]["detail"]
 
