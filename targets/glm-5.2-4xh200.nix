@@ -63,7 +63,7 @@
       ../patches/pruned-expert-count.patch
       ../patches/refuse-while-stopping.patch
       ../patches/sparse-attention-unsplit.patch
-      # These five do nothing until an arm switches them on.
+      # From here on each needs a switch, except glm-published-checkpoints and bf16-expert-tiles.
       ../patches/graph-attention.patch
       ../patches/marlin-moe-atomic-add.patch
       ../patches/glm-sharded-sampling.patch
@@ -71,7 +71,6 @@
       ../patches/sm90-decode-moe.patch
       ../patches/glm-published-checkpoints.patch
       ../patches/bf16-expert-tiles.patch
-      # Nor do these.
       ../patches/draft-used-rows.patch
       ../patches/fast-load.patch
       ../patches/fused-decode.patch
@@ -81,7 +80,7 @@
     kernels = [ ../kernels/gemm ../kernels/moe ../kernels/attention ../kernels/fused ];
   };
 
-  # What default adds. A kernel is listed here only once it has won its measurement.
+  # What default adds. Each change has won a measurement, but the fused layer and the used rows only with the rest.
   tuned.args.compilation-config = {
     # A step that holds a short prompt replays graphs too, all but its indexers. Wider ones would cost context.
     cudagraph_mode = "FULL_AND_PIECEWISE";

@@ -134,6 +134,17 @@ __device__ __forceinline__ void arrive_after_chunks(uint32_t barrier) {
 
 __device__ __forceinline__ void wait_for_chunks() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// ---- A warp's matrix instruction.
+
+// 16 outputs by 8 tokens. Lane l sums tokens 2 (l % 4) and the next, for output l / 4 and then l / 4 + 8.
+__device__ __forceinline__ void multiply_add(float (&sums)[4], const uint32_t (&weights)[4], uint32_t inputs_low,
+                                             uint32_t inputs_high) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9},"
+      " {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "r"(inputs_low), "r"(inputs_high));
+}
+
 // ---- Warpgroup matrix instructions.
 
 // A K-major operand whose rows are 128 bytes, swizzled as the copy engine's 128-byte mode leaves them.

@@ -29,14 +29,6 @@ struct Queries {
   IndexQueries index;
 };
 
-__device__ __forceinline__ void multiply_add(float (&sums)[4], const uint32_t (&weights)[4], uint32_t low,
-                                             uint32_t high) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9},"
-      " {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "r"(low), "r"(high));
-}
-
 // Lane l holds two neighbouring columns, and inputs 8 (l % 4) to 8 (l % 4) + 7 of every 32.
 __device__ void absorb(const Queries& p, int head, int warp, int lane) {
   extern __shared__ uint4 inputs[];

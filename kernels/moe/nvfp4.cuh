@@ -9,6 +9,8 @@
 
 #include <cstdint>
 
+#include "../common/ptx.cuh"
+
 namespace kiln::moe {
 
 constexpr int kTileInputs = 16;
@@ -65,15 +67,6 @@ __device__ __forceinline__ void decode_weights(uint32_t word, uint32_t scales, u
   operand[1] = scaled(high * shifts.by_4, __high2bfloat162(as_pair(scales)));
   operand[2] = scaled(low, __low2bfloat162(as_pair(scales)));
   operand[3] = scaled(high, __high2bfloat162(as_pair(scales)));
-}
-
-// 16 outputs by 8 tokens. Lane l sums tokens 2 (l % 4) and the next, for output l / 4 and then l / 4 + 8.
-__device__ __forceinline__ void multiply_add(float (&sums)[4], const uint32_t (&weights)[4], uint32_t inputs_low,
-                                             uint32_t inputs_high) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9},"
-      " {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "r"(inputs_low), "r"(inputs_high));
 }
 
 // The activations of 8 tokens for two tiles. Lane l gives the address of token l % 8, input 8 (l / 8).
