@@ -74,6 +74,20 @@ def test_mixes_of_alignment_are_added_and_mixes_of_tiles_are_not():
         assert len(wanted.with_every_mix(tiled)) == 2
 
 
+def test_a_length_that_was_1_in_one_variant_is_1_in_each_where_it_varies():
+    """Only some orders of arrival leave a rank one token of a sharded prompt."""
+    seen = [triton(rows="=1", positions="=None"), triton(rows="i32:D", positions="*i64:D")]
+    seen += [triton(rows=rows, positions="*i32:D") for rows in ("i32:", "i32:D")]
+    added = [each for each in wanted.with_every_mix(seen) if each not in seen]
+    assert added == [triton(rows="=1", positions="*i32:D")]
+    assert len(wanted.with_every_mix(seen[1:])) == 3
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("targets/*.json")), ids=lambda path: path.name)
+def test_a_targets_list_has_every_mix(path):
+    assert wanted.with_every_mix(listed := wanted.read([path])) == listed
+
+
 DEEPGEMM = """
 #include <deep_gemm/scheduler/plan.cuh>
 using namespace deep_gemm;

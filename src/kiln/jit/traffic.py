@@ -29,7 +29,8 @@ _SETTINGS: tuple[dict[str, Any], ...] = (
     {"seed": 1, "top_k": 20},
     {"presence_penalty": 0.5, "frequency_penalty": 0.5, "repetition_penalty": 1.1},
     {"min_tokens": 2},
-    *({"temperature": 0, "logprobs": count} for count in (0, 1, 2, 5, 10, 20)),
+    # The sampled token's comes too, so 15 are the multiple of 16.
+    *({"temperature": 0, "logprobs": count} for count in (0, 1, 2, 5, 10, 15, 20)),
     {"temperature": 0, "logprobs": 10, "prompt_logprobs": 1},
 )
 _HISTORIES, _TURNS = range(2500, 100_000, 9999), 4

@@ -65,9 +65,11 @@ def read(lists: Iterable[Path]) -> list[Variant]:
 def with_every_mix(variants: Iterable[Variant]) -> list[Variant]:
     """Where Triton's variants differ only in whether numbers are 1 or aligned, adds the mixes not yet seen.
 
-    Those follow from the lengths in a batch, so no set of requests is sure to reach them all.
+    Those follow from the lengths in a batch, so no set of requests is sure to reach them all. A length of 1
+    is the rarest, so one variant that had it stands for all of that kernel's in which the length varies.
     """
     found, alike = _distinct(variants), defaultdict(list)
+    ones = {(each.name, key) for each in found for key, value in each.parameters.items() if value == "=1"}
     for each in found:
         if each.compiler == "triton":
             bare = {
@@ -75,7 +77,10 @@ def with_every_mix(variants: Iterable[Variant]) -> list[Variant]:
             }
             alike[each.name, _json(bare)].append(each.parameters)
     for (name, _), rows in alike.items():
-        seen = {key: {_json(row[key]): row[key] for row in rows}.values() for key in rows[0]}
+        seen = {key: [*{_json(row[key]): row[key] for row in rows}.values()] for key in rows[0]}
+        for key, kinds in seen.items():
+            if (name, key) in ones and "i32:" in kinds and "i32:D" in kinds:
+                kinds.append("=1")
         found += [
             Variant("triton", name, dict(zip(seen, mix, strict=True))) for mix in product(*seen.values())
         ]

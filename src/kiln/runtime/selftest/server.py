@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from kiln.errors import KilnError
+from kiln.formats.server_log import NOT_COMPILING
 from kiln.system import programs
 
 # Beside other processes vLLM cannot measure what is free, so it is told. This holds the profile's context.
@@ -35,6 +36,7 @@ ONE_GPU_ENV = {
     "NCCL_MAX_NCHANNELS": "2",
     **{f"NCCL_{name}_ENABLE": "0" for name in ("NVLS", "MNNVL", "CUMEM", "CUMEM_HOST", "RAS")},
 }
+_ERROR = re.compile(f"[Ee]rror: |{NOT_COMPILING}")
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}
 
 
@@ -63,10 +65,11 @@ class Server:
                 )
                 response = connection.getresponse()
                 if response.status != 200:
-                    raise KilnError(f"{path} gave HTTP {response.status}: {response.read(500)!r}")
+                    answer = f"{path} gave HTTP {response.status}: {response.read(500)!r}"
+                    raise self._failure(answer) if response.status >= 500 else KilnError(answer)
                 yield response
         except (OSError, http.client.HTTPException) as error:
-            raise KilnError(f"{path} gave no answer: {error}") from error
+            raise self._failure(f"{path} gave no answer: {error}") from error
 
     def get(self, path: str) -> Any:
         with self.open(path) as response:
@@ -92,11 +95,18 @@ class Server:
             if time.monotonic() > self.deadline:
                 raise KilnError("the server was not ready in time; on a slow host, raise --timeout")
             time.sleep(0.5)
-        # The first error is the cause. Those of the processes above it only pass it on.
-        lines = self.log().splitlines() or ["it logged nothing"]
-        errors = (line for line in lines if re.search("[Ee]rror: ", line) and " WARNING " not in line)
-        cause = next(errors, lines[-1])
-        raise KilnError(f"the server ended with status {self.process.returncode}: {cause[-400:]}")
+        cause = self._first_error() or (self.log().splitlines() or ["it logged nothing"])[-1][-400:]
+        raise KilnError(f"the server ended with status {self.process.returncode}: {cause}")
+
+    def _first_error(self) -> str | None:
+        """That is the cause. Those of the processes above it only pass it on."""
+        lines = self.log().splitlines()
+        return next((line[-400:] for line in lines if _ERROR.search(line) and " WARNING " not in line), None)
+
+    def _failure(self, what: str) -> KilnError:
+        """vLLM tells a client nothing of why its engine died."""
+        cause = self._first_error()
+        return KilnError(f"{what}; the log's first error is: {cause}" if cause else what)
 
 
 @contextmanager
