@@ -152,8 +152,7 @@ __device__ void score(const Logits& p, Shared& shared, int warp) {
         sum += __shfl_xor_sync(kAllLanes, sum, 2);
         store_if(lane / 2 % 2 == token % 2, logits + token * p.logits.stride + key, sum * scale);
       }
-      __syncwarp();  // the stores have used the scales, so the copy engine cannot overtake their loads
-      if (lane == 0) barrier_arrive(shared_address(&shared.empty[stage]));
+      barrier_arrive(shared_address(&shared.empty[stage]));  // by every lane, since each has read a scale
       if ((stage += kGroups) >= kStages) stage = group, lap ^= 1;
     }
     __syncwarp();
@@ -170,7 +169,7 @@ __global__ void __launch_bounds__(kThreads, 1) score_keys(const __grid_constant_
   const int warp = warp_index();
   if (threadIdx.x < kStages) {
     barrier_init(shared_address(&shared.full[threadIdx.x]), 1);
-    barrier_init(shared_address(&shared.empty[threadIdx.x]), 4);
+    barrier_init(shared_address(&shared.empty[threadIdx.x]), 128);
     if (threadIdx.x < 2) {
       barrier_init(shared_address(&shared.queries_full[threadIdx.x]), 1);
       barrier_init(shared_address(&shared.queries_empty[threadIdx.x]), 4 * kGroups);
