@@ -93,7 +93,11 @@ class StampingRanks(mock.MagicMock):
             mock.patch.object(kv_connector, "get_kv_transfer_group", lambda: own.connector),
             ThreadPoolExecutor(self.size) as pool,
         ):
-            self.connectors = list(pool.map(connect, range(self.size)))
+            ranks = [pool.submit(connect, rank) for rank in range(self.size)]
+            # Only the first to arrive knows why the memory could not be had, and that may be any of them.
+            if errors := [repr(rank.exception()) for rank in ranks if rank.exception()]:
+                raise RuntimeError("\n".join(errors))
+            self.connectors = [rank.result() for rank in ranks]
 
     def init_kv_output_aggregator(self, connector):
         self.aggregator = KVOutputAggregator.from_connector(connector, self.size)
