@@ -6,27 +6,21 @@
 
 namespace kiln::attention {
 
-// Hardware barriers. Two teams meet at each of the first two, which thus guard a pair of buffers in both directions.
-// There is a `kFreed` for each stage of the ring. The teams come from different code, which `bar.sync` does not allow.
-enum Barrier { kScored = 1, kWeighed, kSent, kFreed };
+// By every thread of a team that has finished with a stage. racecheck follows this, and loses track of named barriers.
+__device__ __forceinline__ void pass_on(uint64_t& barrier) { barrier_arrive(shared_address(&barrier)); }
 
-template <int Teams = 2>
-__device__ __forceinline__ void meet(int barrier) {
-  asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "n"(Teams * kTeamThreads) : "memory");
+// Returns once every block of the cluster is ready for what is sent to it. racecheck holds a warp here until its whole
+// block has come, so every team comes before it needs another.
+__device__ __forceinline__ void join_cluster(const Call& call) {
+  if (call.clustered()) cluster_wait();
 }
 
-// Counts as meeting, but does not wait.
-template <int Teams = 2>
-__device__ __forceinline__ void pass(int barrier) {
-  asm volatile("barrier.arrive %0, %1;" ::"r"(barrier), "n"(Teams * kTeamThreads) : "memory");
-}
-
-// Calls `work(tile, place among the indices, stage, parity)` for each of a block's tiles.
-template <int Stages, class Work>
+// Calls `work(stage, parity)` for each of a block's tiles.
+template <class Work>
 __device__ __forceinline__ void for_each_tile(const Selection& selection, int count, Work work) {
 #pragma unroll 1
   for (unsigned tile = 0, at = selection.first; static_cast<int>(at) < count; ++tile, at += selection.step)
-    work(tile, static_cast<int>(at), tile % Stages, tile / Stages % 2);
+    work(tile % kStages, tile / kStages % 2);
 }
 
 // A warp fetches eight rows of each tile. Its lanes hold their indices for four tiles, and for the four after those.
@@ -44,23 +38,27 @@ __device__ __forceinline__ void fetch_tiles(const Selection& selection, S& share
     next = selection.index(at + own + 4 * selection.step);
 #pragma unroll 1
     do {
-      const int stage = tile % S::kStages;
-      if (tile >= S::kStages) meet(kFreed + stage);
+      const int stage = tile % kStages;
+      if (tile == kStages) join_cluster(call);
+      if (tile >= kStages) wait_for_phase(shared.freed[stage], tile / kStages % 2 ^ 1);
       fetch_rows(call, held, tile % 4 * 8, shared_address(shared.ring[stage]) + 8 * warp * kRowBytes,
                  shared.present[stage][warp], shared_address(&shared.fetched[stage]));
       at += selection.step;
     } while (++tile % 4 && at < count);
   }
   let_next_grid_start();
+  if (tile <= kStages) join_cluster(call);
 }
 
 template <class S>
 __device__ __forceinline__ void score_tiles(const Selection& selection, S& shared, int token, int warp, int lane) {
   const Scorer scorer(selection.call, token, warp, lane);
-  for_each_tile<S::kStages>(selection, selection.count(), [&](unsigned tile, int, int stage, int parity) {
+  const int count = selection.count();
+  join_cluster(selection.call);
+  for_each_tile(selection, count, [&](int stage, int parity) {
     wait_for_phase(shared.fetched[stage], parity);
-    scorer.score(shared.ring[stage], shared.scores[tile % 2]);
-    meet(kScored);
+    scorer.score(shared.ring[stage], shared.scores[stage]);
+    pass_on(shared.scored[stage]);
   });
 }
 
@@ -68,12 +66,12 @@ template <class S>
 __device__ __forceinline__ void weigh_tiles(const Selection& selection, S& shared, int warp, int lane) {
   Softmax softmax(warp, lane);
   wait_for_previous_grid();
-  for_each_tile<S::kStages>(selection, selection.count(), [&](unsigned tile, int, int stage, int parity) {
+  for_each_tile(selection, selection.count(), [&](int stage, int parity) {
     wait_for_phase(shared.fetched[stage], parity);
     const uint32_t present = shared.present[stage][softmax.row / 8] >> softmax.row % 8;
-    meet(kScored);
-    softmax.weigh(shared.scores[tile % 2], present, selection.call.scale_log2, shared.weighed[tile % 2]);
-    meet(kWeighed);
+    wait_for_phase(shared.scored[stage], parity);
+    softmax.weigh(shared.scores[stage], present, selection.call.scale_log2, shared.softmax[stage]);
+    pass_on(shared.weighed[stage]);
   });
 }
 
@@ -81,12 +79,11 @@ template <class S>
 __device__ __forceinline__ Sums sum_tiles(const Selection& selection, S& shared, int warp, int lane) {
   Sums sums(warp, lane);
   wait_for_previous_grid();
-  const int count = selection.count();
-  for_each_tile<S::kStages>(selection, count, [&](unsigned tile, int at, int stage, int parity) {
+  for_each_tile(selection, selection.count(), [&](int stage, int parity) {
     wait_for_phase(shared.fetched[stage], parity);
-    meet(kWeighed);
-    sums.add(shared_address(shared.ring[stage]), shared.weighed[tile % 2], lane);
-    if (at + S::kStages * selection.step < count) pass(kFreed + stage);
+    wait_for_phase(shared.weighed[stage], parity);
+    sums.add(shared_address(shared.ring[stage]), shared.softmax[stage], lane);
+    pass_on(shared.freed[stage]);
   });
   return sums;
 }
@@ -162,7 +159,6 @@ __global__ void __launch_bounds__(kThreads, 1) attend(const __grid_constant__ Ca
   const int split = blockIdx.x, token = blockIdx.y * call.tokens / gridDim.y;
   const bool idle = (blockIdx.y + 1) * call.tokens < (token + 1) * gridDim.y;
   const int team = warp_index() / kTeamWarps, warp = warp_index() % kTeamWarps, lane = threadIdx.x % 32;
-  const bool clustered = call.splits > 1 && !call.partials;
   const int own_strips = max(0, min(call.share, kStrips - split * call.share));
   if (idle) {
     let_next_grid_start();
@@ -173,19 +169,24 @@ __global__ void __launch_bounds__(kThreads, 1) attend(const __grid_constant__ Ca
 
   if (team == kSumTeam && warp == 0 && elect_one()) {
     prefetch_tensor_map(call.rows);
-    for (uint64_t& barrier : shared.fetched) barrier_init(shared_address(&barrier), kTeamWarps);
-    barrier_init(shared_address(&shared.delivered), 1);
+    for (int stage = 0; stage < kStages; ++stage) {
+      barrier_init(shared_address(&shared.fetched[stage]), kTeamWarps);
+      barrier_init(shared_address(&shared.scored[stage]), kTeamThreads);
+      barrier_init(shared_address(&shared.weighed[stage]), kTeamThreads);
+      barrier_init(shared_address(&shared.freed[stage]), kTeamThreads);
+    }
+    barrier_init(shared_address(&shared.delivered), kTeamThreads + 1);
     const int from_each = own_strips * 32 * sizeof(float4) + sizeof(Weights);
     barrier_arrive_expecting(shared_address(&shared.delivered), (call.splits - 1) * from_each);
     fence_barrier_init();
   }
   __syncthreads();
-  if (clustered) cluster_arrive();
+  if (call.clustered()) cluster_arrive();
 
   const Selection selection(call, token, split);
   if (team <= kWeighTeam) {
     prefetch_rows(call);
-    if (clustered) cluster_wait();  // every block is ready for what is sent to it
+    join_cluster(call);
   }
   if (team == kSumTeam) {
     const int first_block = warp * kWarpStrips / call.share;
@@ -194,7 +195,7 @@ __global__ void __launch_bounds__(kThreads, 1) attend(const __grid_constant__ Ca
       store_sums(call.partials[token * call.splits + split], sums, warp, lane);
     } else {
       send_sums(call, shared, sums, split, first_block, warp, lane);
-      pass<3>(kSent);
+      pass_on(shared.delivered);
     }
   } else if (team == kWeighTeam) {
     weigh_tiles(selection, shared, warp, lane);
@@ -205,11 +206,8 @@ __global__ void __launch_bounds__(kThreads, 1) attend(const __grid_constant__ Ca
       fetch_tiles(selection, shared, warp, lane);
     }
     if (call.partials) return;
-    if (clustered) cluster_wait();
-    merge_sent(call, shared, token, split, own_strips, warp_index() % kMergeWarps, [&] {
-      meet<3>(kSent);
-      wait_for_phase<true>(shared.delivered, 0);
-    });
+    merge_sent(call, shared, token, split, own_strips, warp_index() % kMergeWarps,
+               [&] { wait_for_phase<true>(shared.delivered, 0); });
   }
 }
 

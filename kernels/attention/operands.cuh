@@ -17,6 +17,7 @@ constexpr int kMaxSelected = 2048;
 constexpr int kMaxSplits = 16;
 
 constexpr int kTileRows = 32, kTileBytes = kTileRows * kRowBytes;
+constexpr int kStages = 4;  // tiles in a block's ring; three are slower, and five no faster
 
 // A tile passes through four teams of warps, from the last to the first.
 enum Team { kSumTeam, kWeighTeam, kScoreTeam, kFetchTeam, kTeams };
@@ -74,22 +75,23 @@ struct Call {
   int cache_rows, tokens, heads, selected, splits;
   int share;  // the strips that a block of a cluster finishes; the last blocks may have fewer
   float scale_log2;
+
+  __host__ __device__ bool clustered() const { return splits > 1 && !partials; }
 };
 
 // A block's shared memory, for up to `Splits` blocks a token.
 template <int Splits>
 struct Shared {
-  // One or two blocks leave room for a fifth stage. They have the most use for it, since many multiprocessors may be idle.
-  static constexpr int kSplits = Splits, kStages = Splits <= 2 ? 5 : 4;
+  static constexpr int kSplits = Splits;
 
   uint8_t ring[kStages][kTileBytes];
-  Scores scores[2];  // for even and odd tiles
-  Weighed weighed[2];
+  Scores scores[kStages];
+  Weighed softmax[kStages];
   // The strips that this block finishes: `Call::share` of them from each block of its cluster. The merge reads past them.
   alignas(128) Strip strips[Splits <= 2 ? kStrips : kStrips + kMaxSplits];
   Weights weights[Splits];
   uint32_t present[kStages][kTeamWarps];  // a bit for each of the eight rows that a warp fetched
-  uint64_t fetched[kStages], delivered;
+  uint64_t fetched[kStages], scored[kStages], weighed[kStages], freed[kStages], delivered;
 };
 
 // Where a tile's row lies among its eight. The swizzle then puts neighbours in different halves of the banks.

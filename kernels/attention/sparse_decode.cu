@@ -140,7 +140,7 @@ void sparse_decode(Tensor out, std::optional<Tensor> workspace, Tensor q_latent,
 
   const DeviceGuard guard(device);
   const cudaStream_t stream = current_stream(device);
-  const Launch launch(splits, std::max(tokens, slots), splits > 1 && !call.partials, stream);
+  const Launch launch(splits, std::max(tokens, slots), call.clustered(), stream);
   call.rows = map_of_rows(call.cache, rows);
   check_cuda(cudaLaunchKernelEx(&launch.config, launch.kernel, call), "launch the attention kernel");
   if (call.partials) {
