@@ -75,6 +75,7 @@
       ../patches/fast-load.patch
       ../patches/fused-decode.patch
       ../patches/sparse-decode.patch
+      ../patches/graph-steps.patch
     ];
     # Shipped but unused in control, so that it shares every layer of code with default.
     kernels = [ ../kernels/gemm ../kernels/moe ../kernels/attention ../kernels/fused ];
@@ -91,6 +92,7 @@
     KILN_FAST_LOAD = "1";
     KILN_FUSED_DECODE = "1";
     KILN_GRAPH_ATTENTION = "1";
+    KILN_GRAPH_STEPS = "1";
     KILN_SPARSE_DECODE = "1";
     VLLM_GLM52_SM90_FUSED_A_GEMM = "1";
     VLLM_GLM52_SM90_FUSED_MOE = "1";

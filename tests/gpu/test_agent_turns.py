@@ -54,7 +54,8 @@ def test_log_probabilities_are_those_of_float32(server, ranks, record_property):
 
 
 def test_a_result_in_a_graph_among_decoding_requests_gives_the_whole_prompts_logits(server, record_property):
-    history, another, *results = numbers.prompts([HISTORY, HISTORY, 30, 200, 256, 800], seed=0)
+    # The last two are cut into two graphs and three.
+    history, another, *results = numbers.prompts([HISTORY, HISTORY, 30, 200, 256, 800, 1500, 2500], seed=0)
     wholes = [next_token(server, history + result, f"whole {len(result)}")[0] for result in results]
     next_token(server, history, "turns")
     others = {"prompt": numbers.prompts([100] * 9, seed=1), "max_tokens": 4000, "ignore_eos": True}
@@ -63,6 +64,7 @@ def test_a_result_in_a_graph_among_decoding_requests_gives_the_whole_prompts_log
     decoding.close()
 
     assert "Graphs for prompts hold attention" in server.log()
+    assert "short prompts are cut into steps of 1008 tokens" in server.log()
     assert min(cached for _, cached in turns) >= HISTORY - 128
     errors = [distance(turn, whole) for (turn, _), whole in zip(turns, wholes, strict=True)]
     record_property("rms", errors)

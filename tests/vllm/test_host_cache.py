@@ -7,47 +7,25 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-from support import stamping_ranks
-from support.glm_in_vllm import build, cpu_rank, engine_config, write_config
-from vllm import SamplingParams
-from vllm.v1.engine.core import EngineCore
+from support import stamping_engine, stamping_ranks
+from support.glm_in_vllm import engine_config
 from vllm.v1.kv_offload.cpu import gpu_worker
-from vllm.v1.request import Request
-from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
-from vllm.v1.worker.worker_base import WorkerBase
 
 LAYERS, BLOCK, RANKS = 8, 64, 4
 # Three histories of six blocks, where the GPUs hold twelve.
 AGENTS, HISTORY, RESULT, REPLY, GPU_BLOCKS = 3, 6 * BLOCK, 20, 12, 12
-SMALL = "--max-model-len=640", "--no-enable-extensible-kv-cache"
+SMALL = "--max-model-len=640"
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """What a rank tells the engine of its layers. None of it depends on the number of ranks."""
-    folder = write_config(tmp_path_factory.mktemp("glm"), num_hidden_layers=LAYERS)
-    config = engine_config(folder, "-tp=1", arm="host-cache")
-    with cpu_rank(config):
-        build(config)
-        for module in build(config, draft=True).modules():
-            module.is_draft_layer = True
-        layouts = WorkerBase.get_supported_kv_cache_layouts(SimpleNamespace(vllm_config=config))
-        return SimpleNamespace(folder=folder, layers=get_kv_cache_layer_configs(config), layouts=layouts)
+    return stamping_engine.describe(tmp_path_factory.mktemp("glm"), LAYERS)
 
 
 @pytest.fixture
 def start(model, monkeypatch, tmp_path):
     stamping_ranks.stand_in_for_cuda(monkeypatch, tmp_path, RANKS)
-    # An engine expects to have its process to itself, and these would outlast the test.
-    for name in ("enable_envs_cache", "freeze_gc_heap"):
-        monkeypatch.setattr(f"vllm.v1.engine.core.{name}", lambda: None)
-
-    def start(arm, *flags):
-        config = engine_config(model.folder, *SMALL, *flags, arm=arm)
-        ranks = stamping_ranks.StampingRanks().holding(config, model.layers, model.layouts, GPU_BLOCKS)
-        return EngineCore(config, lambda _: ranks, collect_stats=True), ranks
-
-    return start
+    return lambda arm, *flags: stamping_engine.start(model, arm, GPU_BLOCKS, SMALL, *flags)
 
 
 def converse(engine, together=False):
@@ -58,11 +36,7 @@ def converse(engine, together=False):
     for turn in range(3):
         for group in [range(AGENTS)] if together else [[agent] for agent in range(AGENTS)]:
             for agent in group:
-                sampling = SamplingParams(max_tokens=REPLY, ignore_eos=True)
-                hasher = engine.request_block_hasher
-                engine.add_request(
-                    Request(f"{turn}-{agent}", list(histories[agent]), sampling, None, block_hasher=hasher)
-                )
+                stamping_engine.ask(engine, f"{turn}-{agent}", histories[agent], REPLY)
                 counted["asked"] += len(histories[agent]) if turn else 0
             while engine.scheduler.has_requests() or engine.batch_queue:
                 for outputs in (engine.step_fn()[0] or {}).values():
