@@ -17,7 +17,7 @@ constexpr int kMaxSelected = 2048;
 constexpr int kMaxSplits = 16;
 
 constexpr int kTileRows = 32, kTileBytes = kTileRows * kRowBytes;
-constexpr int kStages = 4;  // tiles in a block's ring; three are slower, and five no faster
+constexpr int kStages = 4;  // tiles in a block's ring; at 64k three are slower, and five no faster
 
 // A tile passes through four teams of warps, from the last to the first.
 enum Team { kSumTeam, kWeighTeam, kScoreTeam, kFetchTeam, kTeams };
