@@ -4,7 +4,8 @@ Start one server for each arm, on the same model, then name them, the baseline f
 
     python3 benchmarks/agent_loop.py stock=http://127.0.0.1:8001 default=http://127.0.0.1:8002
 
-Only one arm works at a time, so they may share a GPU. See docs/performance.md.
+Only one arm works at a time, so they may share a GPU. If it holds just one, give each run the same
+--keep FILE, and its report has the earlier arms too. See docs/performance.md.
 """
 
 import argparse
@@ -17,12 +18,13 @@ from pathlib import Path
 # The image's own `kiln` has no gates.
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))
 
-from decode import agents, gpu, report
+from decode import agents, gpu, kept, report
 from decode.options import positive, servers_of
 from decode.server import BenchmarkError
 
 from kiln.errors import KilnError
 from kiln.gate.agent_loop import Workload
+from kiln.system import files
 
 SIZES = ("agents", "turns", "min_history", "max_history", "min_result", "max_result", "output_tokens")
 
@@ -55,6 +57,7 @@ def parse_arguments():
         flag, default = "--" + name.replace("_", "-"), getattr(Workload, name)
         add(flag, type=positive(int), default=default, metavar="N", help="default: %(default)s")
     add("--rounds", type=positive(int), default=2, metavar="N", help="runs of each arm (default: 2)")
+    add("--keep", type=Path, metavar="FILE", help="add the measurements to this JSON file")
     add("--json", action="store_true", help="print every round as JSON")
     args = parser.parse_args()
     args.servers = servers_of(parser, args.arms)
@@ -77,12 +80,20 @@ def measure(args):
             figures = agents.measure(server, workload)
             rounds[server.name].append(figures)
             print(f"{server.name}: {figures['tokens_per_s']:.0f} tokens a second", file=sys.stderr)
-    return {
+    return rounds
+
+
+def compare(args):
+    conditions = {
         "schema": 1,
         "gpus": gpu.hardware(),
+        "sizes": {name: getattr(args, name) for name in SIZES},
+    }
+    arms = kept.earlier_arms(args.keep, "arms", conditions, args.servers) | measure(args)
+    return conditions | {
         "workload": dataclasses.asdict(args.workload),
-        "baseline": args.servers[0].name,
-        "arms": rounds,
+        "baseline": next(iter(arms)),
+        "arms": arms,
     }
 
 
@@ -113,12 +124,15 @@ def markdown(results):
 def main():
     args = parse_arguments()
     try:
-        results = measure(args)
-    except BenchmarkError as error:
+        results = compare(args)
+        # Printed first, so that a file that cannot be written loses nothing.
+        print(json.dumps(results, indent=2) if args.json else markdown(results))
+        if args.keep:
+            files.write(args.keep, json.dumps(results, indent=2))
+    except (BenchmarkError, KilnError, OSError) as error:
         sys.exit(f"agent_loop: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
-    print(json.dumps(results, indent=2) if args.json else markdown(results))
 
 
 if __name__ == "__main__":

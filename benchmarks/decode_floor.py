@@ -16,7 +16,7 @@ from statistics import median
 # The image's own `kiln` has no gates.
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))
 
-from decode import floor, gpu, report, timing
+from decode import floor, gpu, kept, report, timing
 from decode.options import positive, servers_of
 from decode.server import BenchmarkError
 
@@ -60,21 +60,6 @@ def plan(args):
     return {"schema": 1, "gpus": gpu.hardware(), "work": work}
 
 
-def earlier_arms(args, planned):
-    if args.keep is None or not args.keep.exists():
-        return {}
-    try:
-        kept = json.loads(args.keep.read_bytes())
-        arms, alike = dict(kept["step_ms"]), all(kept[key] == value for key, value in planned.items())
-    except (OSError, ValueError, KeyError, TypeError):
-        raise BenchmarkError(f"{args.keep} is not a file that this benchmark wrote") from None
-    if not alike:
-        raise BenchmarkError(f"{args.keep} is of another model, GPU or options; name a new file")
-    if again := [server.name for server in args.servers if server.name in arms]:
-        raise BenchmarkError(f"{args.keep} has an arm named {again[0]!r} already; give this run another name")
-    return arms
-
-
 def measure(args):
     draw = random.Random(0)
     start = draw.choices(TOKEN_IDS, k=args.shared)
@@ -114,7 +99,7 @@ def main():
     args = parse_arguments()
     try:
         results = plan(args)
-        results["step_ms"] = earlier_arms(args, results) | measure(args)
+        results["step_ms"] = kept.earlier_arms(args.keep, "step_ms", results, args.servers) | measure(args)
         # Printed first, so that a file that cannot be written loses nothing.
         print(json.dumps(results, indent=2) if args.json else markdown(results))
         if args.keep:

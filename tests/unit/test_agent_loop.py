@@ -1,5 +1,6 @@
 """The agent loop's workload and figures. tests/vllm plays it against vLLM's HTTP server."""
 
+import importlib
 import runpy
 import subprocess
 import sys
@@ -91,3 +92,23 @@ def test_the_benchmark_tells_tokens_loaded_from_the_host_from_those_computed(mon
     )
     assert "| prompt tokens computed | prompt tokens loaded from the host |" in report
     assert "| a | 1 | 1 | 100 | 600 | 0 |" in report
+
+
+def test_the_benchmark_gathers_arms_that_ran_one_after_another(monkeypatch, capsys, tmp_path):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    script, keep = importlib.import_module("agent_loop"), tmp_path / "kept.json"
+    monkeypatch.setattr(script.agents, "prepare", mock.Mock())
+
+    def run(name, figure, *options):
+        figures = dict.fromkeys([*script.SPEEDS, *script.WORK], figure)
+        monkeypatch.setattr(script.agents, "measure", lambda *_: figures)
+        monkeypatch.setattr(sys, "argv", ["", f"{name}=http://127.0.0.1:1", f"--keep={keep}", *options])
+        script.main()
+        return capsys.readouterr().out
+
+    run("stock", 200)
+    assert "| default | 300 (1.50x) | 300 (0.67x) |" in run("default", 300)
+    before = keep.read_bytes()
+    with pytest.raises(SystemExit, match="another model, GPU or options"):
+        run("other", 400, "--turns=1")
+    assert keep.read_bytes() == before
