@@ -42,6 +42,11 @@ let
   packages = map dirOf (filter (file: hasSuffix "/__init__.py" file && file != "kiln/__init__.py") sources);
   files = sources ++ concatMap dataOf packages;
 
+  # What every interpreter runs as it starts. It lies outside the package, so that a checkout's `kiln` can still come first.
+  besideKiln = builtins.listToAttrs (map
+    (name: { name = "${final.sitePackages}/${name}"; value = ../src/kiln/site_packages + "/${name}"; })
+    (filesUnder ../src/kiln/site_packages));
+
   commands = run {
     name = "runtime-commands";
     program = "kiln.builders.commands";
@@ -63,7 +68,7 @@ in
     (layer.fromTrees { name = "cuda-home"; trees."" = "${cudaHome}/root"; packages = "${cudaHome}/packages.json"; })
     (layer.fromTrees {
       name = "runtime";
-      trees = { "usr/bin" = commands; ${final.sitePackages} = pick "kiln-runtime" ../src files; };
+      trees = besideKiln // { "usr/bin" = commands; ${final.sitePackages} = pick "kiln-runtime" ../src files; };
     })
   ];
 }

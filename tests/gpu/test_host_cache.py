@@ -12,7 +12,8 @@ from kiln.runtime.small_glm.design import SHAPES
 
 # Longer than the indexer's choice, so that its keys matter. A token takes 4,872 bytes.
 PROMPT = 6000
-ARGS = ["--max-model-len=8192", "--kv-cache-memory-bytes=100000000", "--kv-offloading-size=1"]
+# From 2 GiB vLLM maps the host's copy in another way, as it does the arm's 128.
+ARGS = ["--max-model-len=8192", "--kv-cache-memory-bytes=100000000", "--kv-offloading-size=3"]
 
 
 def first_token(server, prompt):

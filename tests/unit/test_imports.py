@@ -10,7 +10,7 @@ import kiln
 PACKAGE = Path(kiln.__file__).parent
 # A part may import those on earlier lines, and those on its own line if that makes no cycle.
 ORDER = [
-    "__init__ errors",
+    "__init__ errors site_packages",
     "system progress formats",
     "gpucode patching",
     "builders nvcc runtime jit in_vllm pins",

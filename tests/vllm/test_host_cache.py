@@ -1,5 +1,6 @@
 """The host-cache arm: vLLM's engine, scheduler and connector, on four ranks with GLM's own kinds of cache."""
 
+import os
 import random
 import re
 from collections import Counter
@@ -9,7 +10,7 @@ from unittest import mock
 import pytest
 from support import stamping_engine, stamping_ranks
 from support.glm_in_vllm import engine_config
-from vllm.v1.kv_offload.cpu import gpu_worker
+from vllm.v1.kv_offload.cpu import gpu_worker, shared_offload_region
 
 LAYERS, BLOCK, RANKS = 8, 64, 4
 # Three histories of six blocks, where the GPUs hold twelve.
@@ -77,6 +78,16 @@ def test_evicted_histories_come_back_whole_to_every_rank(start, together):
     counted = converse(engine, together)
     assert counted["from the host"] > 0.7 * counted["asked"]
     assert counted["from the GPU"] + counted["from the host"] == ranks.cached
+    assert ranks.wrong == 0
+
+
+def test_they_do_so_from_several_files_as_a_cache_of_2_gib_or_more_has(start, monkeypatch):
+    monkeypatch.setattr(shared_offload_region, "_MIN_SEGMENT_BYTES", 1 << 22)
+    with mock.patch("os.memfd_create", wraps=os.memfd_create) as reserve:
+        engine, ranks = start("host-cache", "--kv-offloading-size=0.03")
+    counted = converse(engine)
+    assert reserve.call_count == RANKS
+    assert counted["from the host"] > 0.7 * counted["asked"]
     assert ranks.wrong == 0
 
 
