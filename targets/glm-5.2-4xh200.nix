@@ -76,18 +76,20 @@
       ../patches/fused-decode.patch
       ../patches/sparse-decode.patch
       ../patches/graph-steps.patch
+      ../patches/air-top-p.patch
     ];
     # Shipped but unused in control, so that it shares every layer of code with default.
     kernels = [ ../kernels/gemm ../kernels/moe ../kernels/attention ../kernels/fused ];
   };
 
-  # What default adds. Each change has won a measurement, but the fused layer and the used rows only with the rest.
+  # What default adds. Each change has won a measurement.
   tuned.args.compilation-config = {
     # A step that holds a short prompt replays graphs too, all but its indexers. Wider ones would cost context.
     cudagraph_mode = "FULL_AND_PIECEWISE";
     prefill_cudagraph_capture_token_sizes = [ 128 192 256 320 384 512 640 768 1008 ];
   };
   tuned.env = {
+    KILN_AIR_TOP_P = "1";
     KILN_DRAFT_USED_ROWS = "1";
     KILN_FAST_LOAD = "1";
     KILN_FUSED_DECODE = "1";
