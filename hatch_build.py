@@ -11,7 +11,7 @@ class CarryFlake(BuildHookInterface):
     def initialize(self, version, build_data):
         root = Path(self.root)
         sys.path.insert(0, str(root / "src"))
-        from kiln.host import source
+        from kiln.build import source
 
         self.scratch = tempfile.TemporaryDirectory()
         copy = Path(self.scratch.name, "source")

@@ -23,7 +23,7 @@ from decode.options import positive, servers_of
 from decode.server import BenchmarkError
 
 from kiln.errors import KilnError
-from kiln.gate.agent_loop import Workload
+from kiln.gate.measure.agent_loop import Workload
 from kiln.system import files
 
 SIZES = ("agents", "turns", "min_history", "max_history", "min_result", "max_result", "output_tokens")

@@ -11,8 +11,8 @@ import torch
 from vllm.model_executor.layers.fused_moe import override_config
 from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts, get_default_config
 
-from kiln.in_vllm.expert_tiles import TILES, as_config
 from kiln_kernels._timing import capture, memory_bandwidth, relative_error, time_graphs
+from kiln_vllm.features.expert_tiles.tiles import TILES, as_config
 
 HIDDEN, TOP_K = 6144, 8
 SHAPES = [(168, 512), (256, 512), (168, 256), (256, 256)]

@@ -18,15 +18,16 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))
 
-from kiln.host import venv
+from kiln.build.setup import venv
 
 # The rest of kiln needs its pinned Python packages.
 PYTHON = venv.python("cli")
 if Path(sys.prefix) != PYTHON.parents[1]:
     os.execv(PYTHON, [PYTHON, *sys.argv])
 
-from kiln.host import flake, nix, rebuild, tools  # noqa: E402
-from kiln.pins import prefix  # noqa: E402
+from kiln.build import flake, rebuild  # noqa: E402
+from kiln.build.pins import prefix  # noqa: E402
+from kiln.build.setup import nix, tools  # noqa: E402
 
 PATCH = "patches/allreduce-fusion-ceiling.patch"
 NVCC_WORK = (

@@ -1,6 +1,6 @@
 """Measure what kiln adds to a rollback's time without service, and how fast it hashes weights.
 
-    PYTHONPATH=src:tests python3 benchmarks/deploy.py
+    PYTHONPATH=src:. python3 benchmarks/deploy.py
 
 The floor is `podman stop` of one container followed at once by `podman start` of another that exists
 already. A client outside times both gaps. Needs podman, docker-registry and openssl. Exits with 1 if a
@@ -16,7 +16,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from support.node import finish, opened
+from tests.host.deploy.node import finish, opened
 
 ADDED_SECONDS = 3
 HASHING_RATIO = 1.5

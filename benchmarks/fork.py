@@ -17,19 +17,19 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-sys.path[:0] = [str(ROOT / "src"), str(ROOT / "tests")]
+sys.path[:0] = [str(ROOT / "src"), str(ROOT)]
 
-from kiln.host import venv  # noqa: E402
+from kiln.build.setup import venv  # noqa: E402
 
 # The rest of kiln needs its pinned Python packages.
 PYTHON = venv.python("cli")
 if Path(sys.prefix) != PYTHON.parents[1]:
     os.execv(PYTHON, [PYTHON, *sys.argv])
 
-from support.checkout import Checkout  # noqa: E402
-from support.fork import Fork  # noqa: E402
-
-from kiln.host import flake, nix, rebuild  # noqa: E402
+from kiln.build import flake, rebuild  # noqa: E402
+from kiln.build.setup import nix  # noqa: E402
+from tests.host.build.checkout import Checkout  # noqa: E402
+from tests.support.fork import Fork  # noqa: E402
 
 
 def cpu_seconds():

@@ -1,15 +1,14 @@
 """How often the fixed-work gate is fooled, and how many starts it takes, in seeded simulation.
 
-Run it as `PYTHONPATH=src:tests python benchmarks/gate_power.py`.
+Run it as `PYTHONPATH=src:. python benchmarks/gate_power.py`.
 """
 
 import argparse
 from statistics import fmean
 
-from support.gate_simulation import NOISES, simulate
-
-from kiln.gate.compare import BETTER, NO_WORSE, WORSE
+from kiln.gate.judge.compare import BETTER, NO_WORSE, WORSE
 from kiln.system.text import table
+from tests.unit.gate.gate_simulation import NOISES, simulate
 
 NO_MARGIN = {"margin": 0, "ttft_margin": 0}
 

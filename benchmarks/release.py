@@ -1,6 +1,6 @@
 """Measure rollback, status, verify and a patch-only bundle, each against its target.
 
-    PYTHONPATH=src:tests python3 benchmarks/release.py BASE PATCHED
+    PYTHONPATH=src:. python3 benchmarks/release.py BASE PATCHED
 
 BASE and PATCHED are two builds that differ only in Python patches, as before and after editing one.
 Needs docker-registry, openssl and zstd. Exits with 1 if a target is missed.
@@ -18,10 +18,11 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
-from support.registry import Registry
-
 from kiln.formats.oci import blob_path
-from kiln.release import ledger, marlin, refs
+from kiln.release import marlin
+from kiln.release.ledger import ledger_file
+from kiln.release.oci import refs
+from tests.host.support.registry import Registry
 
 ENTRIES = 10_000
 KILN = [sys.executable, "-m", "kiln"]
@@ -60,7 +61,7 @@ def long_ledger(base, patched, folder, repeats):
                 "--model=GLM-5.2",
                 f"--ledger={path}",
             )
-        with ledger.updating(path) as book:
+        with ledger_file.updating(path) as book:
             real = book.channel("prod").releases
             for number in range(len(real), ENTRIES):
                 entry = real[number % 2]

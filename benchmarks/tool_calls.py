@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import Any
 
 import xgrammar
-from support.glm_output import render
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.parser import ParserManager
 from vllm.parser.abstract_parser import DelegatingParser
 from vllm.tokenizers import get_tokenizer
 
-from kiln.runtime.small_glm.tokenizer import build_tokenizer, save_tokenizer
 from kiln.system.text import table
+from kiln_vllm.small_glm.tokenizer import build_tokenizer, save_tokenizer
+from tests.vllm.tool_calls.glm_output import render
 
 SIZES = (100_000, 1_000_000)
 TOKENS_A_STEP = 4

@@ -1,6 +1,6 @@
 """Time each way of loading a GLM's weights, and compare every parameter with that of vLLM's default loader.
 
-Run it in the image, with tests/ on PYTHONPATH. All ranks share the first GPU. It exits 1 if
+Run it in the image, with the checkout on PYTHONPATH. All ranks share the first GPU. It exits 1 if
 kiln's reader gives other bytes.
 """
 
@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from support.loaders import LOADERS, differing, load_each
+from tests.gpu.support.loaders import LOADERS, differing, load_each
 
 
 def main() -> int:

@@ -13,7 +13,7 @@ let
   # Runs each command with the image's Python, in a copy of `files`. `packages` are searched in order.
   check = name: { files, commands, packages ? [ ], env ? { } }: run {
     name = "check-${name}";
-    program = "kiln.builders.check";
+    program = "kiln.build.builders.check";
     spec = {
       inherit commands env;
       source = pick "source" ../. ([ "pyproject.toml" ] ++ files);
@@ -26,7 +26,7 @@ let
 
   pytest = folder: [ "python3" "-m" "pytest" "-q" "-p" "no:cacheprovider" "--durations=5" folder ];
   python = [ "benchmarks" "hatch_build.py" "kernels" "kiln" "src" "tests" ];
-  support = [ "src" "tests/samples" "tests/support" ];
+  support = [ "src" "tests/__init__.py" "tests/samples" "tests/support" ];
 
   # Python finds `vllm` and `kiln_kernels` here first, as an arm's layers leave them.
   patched = arm: layer.unpack "patched-vllm" (builtins.filter (each: each.name == "layer-vllm") arm.baseLayers ++ arm.topLayers);
@@ -65,7 +65,7 @@ in
       KILN_WHEEL = (pins.find "wheels" "wheel" "vllm").path;
       KILN_SDIST = run {
         name = "vllm-source";
-        program = "kiln.builders.sdist";
+        program = "kiln.build.builders.sdist";
         spec.archive = (pins.find "wheels" "sdist" "vllm").path;
         withLibraries = false;
       };

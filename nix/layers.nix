@@ -3,7 +3,7 @@
 {
   fromWheels = { name, wheels }: run {
     name = "layer-${name}";
-    program = "kiln.builders.wheel_layer";
+    program = "kiln.build.builders.wheel_layer";
     spec = {
       inherit name wheels;
       conflicts = builtins.filter
@@ -15,14 +15,14 @@
   # `trees` maps a path in the image ("" is the root) to a file or folder. Python sources get bytecode.
   fromTrees = { name, trees, writable ? [ ], packages ? null }: run {
     name = "layer-${name}";
-    program = "kiln.builders.tree_layer";
+    program = "kiln.build.builders.tree_layer";
     spec = { inherit name trees writable packages; };
   };
 
   # The last two say which changes something else compiles, and which it would miss.
   fromPatches = { patches, compileCsrc, flashinferModules, ... }: run {
     name = "layer-patches";
-    program = "kiln.builders.patch_layer";
+    program = "kiln.build.builders.patch_layer";
     spec = {
       inherit compileCsrc;
       precompiledFlashinfer = flashinferModules != [ ];
@@ -40,7 +40,7 @@
   # Not a layer, but a report for the record: the files of `below` that `extra` replaces.
   overwrites = below: extra: run {
     name = "overwrites";
-    program = "kiln.builders.overwrites";
+    program = "kiln.build.builders.overwrites";
     spec = { inherit below extra; };
     withLibraries = false;
   };
@@ -48,7 +48,7 @@
   # The opposite: layers as one folder in the store.
   unpack = name: layers: run {
     inherit name;
-    program = "kiln.builders.unpack";
+    program = "kiln.build.builders.unpack";
     spec = { inherit layers; };
   };
 }

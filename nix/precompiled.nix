@@ -7,14 +7,14 @@ let
   inherit ({ lists = [ ]; patched = false; } // only "precompile" [ "lists" "patched" ] final.precompile) lists patched;
   site = root: "${root}/${final.sitePackages}";
 
-  compiling = (import ./imports.nix ../src).closure [ "kiln.jit.compiling" ];
+  compiling = (import ./imports.nix ../src).closure [ "kiln_vllm.jit.compiling" ];
   vllm = builtins.filter (each: each.name == "layer-vllm") final.baseLayers;
   patchedTree = layer.unpack "patched-vllm" (vllm ++ final.patchLayers);
 
   # From upstream's files unless the arm asks, so that a patch edit compiles nothing.
   compiled = run {
     name = "precompiled-kernels";
-    program = "kiln.nvcc.precompile";
+    program = "kiln.build.nvcc.precompile";
     spec = {
       inherit lists;
       inherit (final.target.gpu) capability;
@@ -29,7 +29,7 @@ let
 
   patchedSources = run {
     name = "precompiled-sources";
-    program = "kiln.builders.precompiled_sources";
+    program = "kiln.build.builders.precompiled_sources";
     spec = { sources = "${compiled}/sources.json"; layers = final.patchLayers; };
   };
 

@@ -7,13 +7,13 @@ let
 
   run = { name, program, spec, withLibraries ? true }:
     let
-      files = (import ./imports.nix ../src).closure [ "kiln.builders.__main__" program ];
+      files = (import ./imports.nix ../src).closure [ "kiln.build.builders.__main__" program ];
     in
     derivation {
       inherit name;
       system = "x86_64-linux";
       builder = "${seed}/glibc/ld-linux-x86-64.so.2";
-      args = [ "--library-path" "${seed}/glibc:${seed}/lib" "${seed}/bin/python3" "-sBm" "kiln.builders" program ];
+      args = [ "--library-path" "${seed}/glibc:${seed}/lib" "${seed}/bin/python3" "-sBm" "kiln.build.builders" program ];
       spec = builtins.toJSON spec;
       passAsFile = [ "spec" ];
       PYTHONPATH = builtins.concatStringsSep ":" ([ (pick "builder" ../src files) ] ++ optional withLibraries libraries);
@@ -23,7 +23,7 @@ let
 
   libraries = run {
     name = "builder-libraries";
-    program = "kiln.builders.libraries";
+    program = "kiln.build.builders.libraries";
     spec.wheels = map (pin: pin.path) (pins.ofKind "wheel" pins.sets.build);
     withLibraries = false;
   };

@@ -9,11 +9,11 @@ let
 
   # Each is a command in /usr/bin that calls the module's `main`.
   programs = {
-    kiln-serve = "kiln.runtime.serve";
-    kiln-doctor = "kiln.runtime.doctor.__main__";
-    kiln-selftest = "kiln.runtime.selftest.__main__";
-    kiln-list-kernels = "kiln.jit.listing";
-    kiln-deepgemm-nvcc = "kiln.jit.for_deepgemm";
+    kiln-serve = "kiln_vllm.entrypoint.serve";
+    kiln-doctor = "kiln_vllm.doctor.__main__";
+    kiln-selftest = "kiln_vllm.selftest.__main__";
+    kiln-list-kernels = "kiln_vllm.jit.listing";
+    kiln-deepgemm-nvcc = "kiln_vllm.jit.for_deepgemm";
   };
 
   sourcesIn = folder: filter (hasSuffix ".py") (filesUnder folder);
@@ -26,7 +26,7 @@ let
     if hasSuffix ".__main__" module then whole (dirOf (builtins.replaceStrings [ "." ] [ "/" ] module)) else [ module ];
 
   # What patches may call. They are not searched for their imports, since Nix cannot read one saved as UTF-16.
-  forPatches = whole "kiln/in_vllm";
+  forPatches = whole "kiln_vllm/features";
   forKernels = concatMap (file: imports.modulesIn (../kernels/kiln_kernels + "/${file}")) (sourcesIn ../kernels/kiln_kernels);
   sources = imports.closure (concatMap modulesOf (builtins.attrValues programs) ++ forPatches ++ forKernels);
 
@@ -44,19 +44,19 @@ let
 
   # What every interpreter runs as it starts. It lies outside the package, so that a checkout's `kiln` can still come first.
   besideKiln = builtins.listToAttrs (map
-    (name: { name = "${final.sitePackages}/${name}"; value = ../src/kiln/site_packages + "/${name}"; })
-    (filesUnder ../src/kiln/site_packages));
+    (name: { name = "${final.sitePackages}/${name}"; value = ../src/kiln_vllm/site_packages + "/${name}"; })
+    (filesUnder ../src/kiln_vllm/site_packages));
 
   commands = run {
     name = "runtime-commands";
-    program = "kiln.builders.commands";
+    program = "kiln.build.builders.commands";
     spec = { inherit programs; };
     withLibraries = false;
   };
 
   cudaHome = run {
     name = "cuda-home";
-    program = "kiln.builders.cuda_home";
+    program = "kiln.build.builders.cuda_home";
     spec.stub = pins.find "build" "conda" "cuda-driver-dev_linux-64";
     spec.wheels = map (pin: pin.path) (filter (pin: hasPrefix "nvidia-" pin.name) (pins.ofKind "wheel" pins.sets.wheels));
   };

@@ -39,14 +39,14 @@ in
   # Refers to every pinned file, so that one garbage-collector root keeps them all.
   inputs = run {
     name = "kiln-inputs";
-    program = "kiln.builders.inputs";
+    program = "kiln.build.builders.inputs";
     spec = { inherit (pins) seed sets; };
     withLibraries = false;
   };
 
   system = run {
     name = "system";
-    program = "kiln.builders.system";
+    program = "kiln.build.builders.system";
     spec.packages = pins.sets.system;
   };
 
@@ -77,7 +77,7 @@ in
   reports = [
     (run {
       name = "base-report";
-      program = "kiln.builders.base_report";
+      program = "kiln.build.builders.base_report";
       spec = {
         layers = final.baseLayers;
         system = "${final.system}/root";
@@ -98,7 +98,7 @@ in
 
   image = run {
     name = "kiln-image-${final.arm}";
-    program = "kiln.builders.image";
+    program = "kiln.build.builders.image";
     spec = {
       inherit (final) arm pluginFlags profile reports;
       inherit source;

@@ -4,9 +4,9 @@ import dataclasses
 import random
 from statistics import median
 
-from kiln.gate import agent_loop
-from kiln.gate.agent_loop import driver
-from kiln.gate.agent_loop.workload import TOKEN_IDS
+from kiln.gate.measure import agent_loop
+from kiln.gate.measure.agent_loop import driver
+from kiln.gate.measure.agent_loop.workload import TOKEN_IDS
 
 from . import timing
 from .server import BenchmarkError

@@ -3,7 +3,7 @@
 import json
 from fnmatch import fnmatchcase
 
-from kiln.runtime.checkpoint.glm import MODEL_TYPE, indexer_layers
+from kiln_vllm.checkpoint.glm import MODEL_TYPE, indexer_layers
 
 from .server import BenchmarkError
 

@@ -6,7 +6,7 @@ let
   inherit (final) marlin patches pins run;
   inherit (import ../util.nix) mapAttrs' splitString;
   inherit (import ./flags.nix) linkOperators;
-  step = name: spec: run { name = "csrc-${name}"; program = "kiln.nvcc.csrc.${name}"; inherit spec; };
+  step = name: spec: run { name = "csrc-${name}"; program = "kiln.build.nvcc.csrc.${name}"; inherit spec; };
   version = set: kind: name: (pins.find set kind name).version;
 
   # A copy named by its contents, so that what reads it is not built again until those change.
@@ -27,7 +27,7 @@ let
     script = ./csrc.cmake;
     cmake = run {
       name = "cmake";
-      program = "kiln.nvcc.unpack";
+      program = "kiln.build.nvcc.unpack";
       withLibraries = false;
       spec = { wheels = [ (pins.find "csrc" "wheel" "cmake").path ]; prefixes = [ "cmake/data/bin/cmake" "cmake/data/share/" ]; };
     };

@@ -31,14 +31,14 @@ let
 
   report = run {
     name = "gpu-report";
-    program = "kiln.nvcc.report";
+    program = "kiln.build.nvcc.report";
     spec = {
       inherit arch hasMarlin;
       libraries = installed (files.flashinfer // files.marlin // files.kernels // csrc.libraries)
         // final.precompiled.files;
       upstream = run {
         name = "vllm-gpu-code.json";
-        program = "kiln.nvcc.scan_wheel";
+        program = "kiln.build.nvcc.scan_wheel";
         spec = { inherit arch; wheel = (pins.find "wheels" "wheel" "vllm").path; };
       };
       flags = { link-operators = flags.linkOperators; } // csrc.flags

@@ -9,7 +9,7 @@ let
     cublas = tools.unpack "cublas-headers" [ "nvidia-cublas" ] [ "nvidia/cu13/include/" ];
     src = run {
       name = "marlin-sources";
-      program = "kiln.nvcc.marlin_sources";
+      program = "kiln.build.nvcc.marlin_sources";
       withLibraries = false;
       spec = {
         inherit types;

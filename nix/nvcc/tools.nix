@@ -9,7 +9,7 @@ rec {
   # The image's own compilers, less all that compiling does not need.
   toolchain = run {
     name = "compilers";
-    program = "kiln.nvcc.toolchain";
+    program = "kiln.build.nvcc.toolchain";
     spec.packages = map conda [
       "bash" "binutils_impl_linux-64" "gcc_impl_linux-64" "gxx_impl_linux-64"
       "kernel-headers_linux-64" "ld_impl_linux-64" "libgcc" "libgcc-devel_linux-64" "libstdcxx"
@@ -23,20 +23,20 @@ rec {
   # The files of some wheels whose paths start with one of `prefixes`.
   unpack = name: wheels: prefixes: runBare {
     inherit name;
-    program = "kiln.nvcc.unpack";
+    program = "kiln.build.nvcc.unpack";
     spec = { inherit prefixes; wheels = map wheel wheels; };
   };
 
   # `inputs` names folders, and `source` and `flags` refer to them by those names.
   compile = { inputs, source, flags, prefix ? "" }: runBare {
     name = "${prefix}${baseNameOf source}.o";
-    program = "kiln.nvcc.compile";
+    program = "kiln.build.nvcc.compile";
     spec = { inherit flags inputs source toolchain; };
   };
 
   link = { name, units, flags, inputs ? { } }: runBare {
     inherit name;
-    program = "kiln.nvcc.link";
+    program = "kiln.build.nvcc.link";
     spec = { inherit flags inputs toolchain units; };
   };
 

@@ -1,14 +1,14 @@
 """Agents' turns on `default`, from an empty cache with every compiler refused, on one rank and on four."""
 
 import pytest
-from support.gpu_server import serve
 
 from kiln.formats import server_log
-from kiln.gate import agent_loop
-from kiln.runtime import facts
-from kiln.runtime.selftest import answers, numbers
-from kiln.runtime.small_glm.checkpoint import write_checkpoint
-from kiln.runtime.small_glm.design import SHAPES
+from kiln.gate.measure import agent_loop
+from kiln_vllm import facts
+from kiln_vllm.selftest import answers, numbers
+from kiln_vllm.small_glm.checkpoint import write_checkpoint
+from kiln_vllm.small_glm.design import SHAPES
+from tests.gpu.support.gpu_server import serve
 
 pytestmark = pytest.mark.skipif(
     "KILN_GRAPH_ATTENTION" not in facts.read().env, reason="needs the default arm"

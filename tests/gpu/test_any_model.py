@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from kiln.formats import server_log
-from kiln.runtime.selftest.answers import CHAT
-from kiln.runtime.selftest.server import FIXED_CACHE, serve
+from kiln_vllm.selftest.answers import CHAT
+from kiln_vllm.selftest.server import FIXED_CACHE, serve
 
 
 @pytest.mark.skipif("REAL_MODEL" not in os.environ, reason="REAL_MODEL names no SmolLM2-135M-Instruct folder")

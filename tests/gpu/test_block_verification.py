@@ -1,4 +1,4 @@
-"""tests/vllm/test_block_verification.py's trial, on compiled kernels and at the real vocabulary."""
+"""tests/vllm/features/test_block_verification.py's trial, on compiled kernels and at the real vocabulary."""
 
 import json
 import subprocess
@@ -7,7 +7,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from support.speculation import CHANCE, DRAFTS, Decoder, resample_wrongly
+
+from tests.support.speculation import CHANCE, DRAFTS, Decoder, resample_wrongly
 
 
 def replies(draft, drafts="probabilistic", verification="block"):

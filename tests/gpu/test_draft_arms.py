@@ -6,12 +6,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from support.gpu_server import errors, serve
 
 from kiln.formats import server_log
-from kiln.runtime.selftest import answers, numbers
-from kiln.runtime.small_glm.checkpoint import write_checkpoint
-from kiln.runtime.small_glm.design import SHAPES
+from kiln_vllm.selftest import answers, numbers
+from kiln_vllm.small_glm.checkpoint import write_checkpoint
+from kiln_vllm.small_glm.design import SHAPES
+from tests.gpu.support.gpu_server import errors, serve
 
 VLLM = Path(find_spec("vllm").origin).parent
 OFF = {"KILN_DRAFT_NVFP4": "0", "KILN_DRAFT_USED_ROWS": "0"}
@@ -23,7 +23,9 @@ ARMS = {
     ),
     "KILN_DRAFT_USED_ROWS": ("v1/worker/gpu/spec_decode/__init__.py", "computes experts only for the rows"),
 }
-HERE = [switch for switch, (file, _) in ARMS.items() if "kiln.in_vllm.draft_" in (VLLM / file).read_text()]
+HERE = [
+    switch for switch, (file, _) in ARMS.items() if "kiln_vllm.features.draft_" in (VLLM / file).read_text()
+]
 if not HERE:
     pytest.skip("this image has neither draft-nvfp4 nor draft-used-rows", allow_module_level=True)
 

@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 import pytest
-from support.gpu_server import PATIENCE_S
-from support.loaders import differing, load_each
 
-from kiln.runtime import facts
-from kiln.runtime.small_glm.checkpoint import write_checkpoint
-from kiln.runtime.small_glm.design import SHAPES
+from kiln_vllm import facts
+from kiln_vllm.small_glm.checkpoint import write_checkpoint
+from kiln_vllm.small_glm.design import SHAPES
+from tests.gpu.support.gpu_server import PATIENCE_S
+from tests.gpu.support.loaders import differing, load_each
 
 pytestmark = pytest.mark.skipif("fast-load" not in facts.read().patches, reason="needs the patch fast-load")
 

@@ -6,8 +6,8 @@ import subprocess
 import pytest
 
 from kiln.formats.server_log import COMPILING, PRECOMPILING_PATCH
-from kiln.runtime import facts
-from kiln.runtime.selftest.server import FIXED_CACHE
+from kiln_vllm import facts
+from kiln_vllm.selftest.server import FIXED_CACHE
 
 pytestmark = pytest.mark.skipif(
     PRECOMPILING_PATCH not in facts.read().patches, reason="this image has no precompiled kernels"

@@ -11,16 +11,16 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support.gpu_server import errors, serve
 
 from kiln.formats import server_log
-from kiln.runtime.selftest import answers, numbers
-from kiln.runtime.small_glm.checkpoint import write_checkpoint
-from kiln.runtime.small_glm.design import SHAPES
+from kiln_vllm.selftest import answers, numbers
+from kiln_vllm.small_glm.checkpoint import write_checkpoint
+from kiln_vllm.small_glm.design import SHAPES
+from tests.gpu.support.gpu_server import errors, serve
 
 DESIGN = replace(SHAPES["nvfp4"], vocabulary=38720)
 SMALL = ["--max-model-len=8192", "--kv-cache-memory-bytes=300000000"]
-PROBE = ["--worker-extension-cls=support.rank_probe.Probe"]
+PROBE = ["--worker-extension-cls=tests.gpu.support.rank_probe.Probe"]
 # Graphs for prompts would round their sizes up, away from the edges between the kernels.
 UNPADDED = (
     '--compilation-config={"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", '
@@ -52,7 +52,7 @@ BATCHES = {
 
 def observe(folder, name):
     ranks, args, env = SERVERS[name]
-    env = env | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    env = env | {"PYTHONPATH": str(Path(__file__).parents[2])}
     with serve(folder / "model", folder / f"{name.replace(' ', '-')}.log", args, env, ranks) as server:
         samples = {
             case: numbers.sample(server, numbers.prompts(lengths, seed))

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from support.expert_layers import layer_of
 from vllm import _custom_ops
 from vllm.models.deepseek_v32.common.kernels import fused_norm_rope, fused_q
 
@@ -10,6 +9,7 @@ from kiln_kernels import _library, _timing, fused, moe
 from kiln_kernels._timing import relative_error
 from kiln_kernels.fused import _products
 from kiln_kernels.fused._workload import split_pages
+from tests.gpu.support.expert_layers import layer_of
 
 pytestmark = pytest.mark.skipif(not _library.path("fused").exists(), reason="needs the arm fused-decode")
 

@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 import pytest
-from support.gpu_server import serve
 
 from kiln.formats import server_log
-from kiln.runtime.selftest import answers, numbers
-from kiln.runtime.small_glm.checkpoint import write_checkpoint
-from kiln.runtime.small_glm.design import SHAPES
+from kiln_vllm.selftest import answers, numbers
+from kiln_vllm.small_glm.checkpoint import write_checkpoint
+from kiln_vllm.small_glm.design import SHAPES
+from tests.gpu.support.gpu_server import serve
 
 # Longer than the indexer's choice, so that its keys matter. A token takes 4,872 bytes.
 PROMPT = 6000

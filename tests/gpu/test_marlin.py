@@ -9,8 +9,8 @@ from vllm.model_executor.layers.fused_moe.experts.marlin_moe import fused_marlin
 from vllm.model_executor.layers.quantization.utils.marlin_utils_fp4 import prepare_nvfp4_moe_layer_for_marlin
 from vllm.scalar_type import scalar_types
 
-from kiln.runtime.small_glm.design import TOP_K, Design
-from kiln.runtime.small_glm.matrices import dequantize, random_matrix
+from kiln_vllm.small_glm.design import TOP_K, Design
+from kiln_vllm.small_glm.matrices import dequantize, random_matrix
 
 RANK = Design().cut(1, of=4)
 EXPERTS, EXPERT_WIDTH, HIDDEN = RANK.experts, RANK.expert_width, RANK.hidden

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from support.expert_layers import HIDDEN, TOP_K, Layer, layer_of, plain_projections, with_scales
 
 from kiln_kernels import _timing, moe
 from kiln_kernels.moe._synthetic import ROUTINGS, random_routes
+from tests.gpu.support.expert_layers import HIDDEN, TOP_K, Layer, layer_of, plain_projections, with_scales
 
 
 @pytest.fixture(autouse=True)

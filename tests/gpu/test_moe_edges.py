@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from support.expert_layers import Layer, PrefillLayer, layer_of, with_scales
+
+from tests.gpu.support.expert_layers import Layer, PrefillLayer, layer_of, with_scales
 
 
 @pytest.fixture(params=[Layer, PrefillLayer], ids=["decode", "prefill"])

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from support import expert_layers
-from support.expert_layers import HIDDEN, TOP_K, PrefillLayer, plain_projections, with_scales
 
 from kiln_kernels import _timing, moe
 from kiln_kernels.moe._synthetic import ROUTINGS, random_routes
+from tests.gpu.support import expert_layers
+from tests.gpu.support.expert_layers import HIDDEN, TOP_K, PrefillLayer, plain_projections, with_scales
 
 
 def layer_of(*sizes):

@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from kiln.runtime.selftest.server import FIXED_CACHE
-from kiln.runtime.small_glm.design import SHAPES
+from kiln_vllm.selftest.server import FIXED_CACHE
+from kiln_vllm.small_glm.design import SHAPES
 
 
 @pytest.fixture

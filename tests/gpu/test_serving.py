@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support.gpu_server import serve
 
-from kiln.runtime.selftest.answers import CHAT, QUESTION, WEATHER, fits_schema
-from kiln.runtime.small_glm.checkpoint import write_checkpoint
-from kiln.runtime.small_glm.design import SHAPES
-from kiln.runtime.small_glm.tokenizer import build_tokenizer
+from kiln_vllm.selftest.answers import CHAT, QUESTION, WEATHER, fits_schema
+from kiln_vllm.small_glm.checkpoint import write_checkpoint
+from kiln_vllm.small_glm.design import SHAPES
+from kiln_vllm.small_glm.tokenizer import build_tokenizer
+from tests.gpu.support.gpu_server import serve
 
 DESIGN = SHAPES["nvfp4"].cut(1, of=4)
 DEFAULT_BUDGET = 21

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kiln.in_vllm import air_top_p
+from kiln_vllm.features.air_top_p import top_p as air_top_p
 
 VOCABULARY = 154_880
 TOP_PS = (0.95, 1.0, 0.5, 1e-6, 0.999)

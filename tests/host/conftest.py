@@ -10,10 +10,10 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support.podman import Podman
 
-from kiln.host import flake as flakes
-from kiln.host import tools
+from kiln.build import flake as flakes
+from kiln.build.setup import tools
+from tests.host.support.podman import Podman
 
 
 def pytest_configure(config):

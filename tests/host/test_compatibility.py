@@ -1,6 +1,6 @@
 """What the first release (cb88076) offered and stored, run against today's code.
 
-tests/support/capture_release.py made the sample with that release, so no git history is needed.
+tests/host/support/capture_release.py made the sample with that release, so no git history is needed.
 """
 
 import json
@@ -8,13 +8,14 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support import offered
-from support.commands import kiln
-from support.site import opened
 
+from kiln.build.setup import nix
+from kiln.deploy import render
 from kiln.errors import KilnError, UsageError
-from kiln.host import nix
-from kiln.release import ledger, render
+from kiln.release.ledger import ledger_file
+from tests.host.release.site import opened
+from tests.host.support import offered
+from tests.support.commands import kiln
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 RELEASE = SAMPLES / "release-1"
@@ -96,7 +97,7 @@ def test_a_site_that_it_wrote_answers_as_it_did(tmp_path, monkeypatch):
         assert losses == []
         assert site.ledger.read_bytes().startswith(before)
 
-        service = render.service(ledger.read(site.ledger).channel("prod"))
+        service = render.service(ledger_file.read(site.ledger).channel("prod"))
         assert str(service.image) in render.docker_argv(service)
         assert str(service.image) in render.compose_file(service)
         assert str(service.image) in render.kubernetes_manifest(service)

@@ -22,23 +22,24 @@ let
       expected = 11;
     };
     importsAreFollowed = {
-      expr = imports [ "kiln.builders.tree_layer" ];
+      expr = imports [ "kiln.build.builders.tree_layer" ];
       expected = map (name: "kiln/${name}.py")
-        [ "__init__" "builders/__init__" "builders/bytecode" "builders/layer" "builders/places" "builders/tree_layer" "errors" ];
+        ([ "__init__" "build/__init__" ]
+          ++ map (name: "build/builders/${name}") [ "__init__" "bytecode" "layer" "places" "tree_layer" ] ++ [ "errors" ]);
     };
     noImageBuilderImportsTheLedger = {
-      expr = builtins.filter (file: builtins.match "kiln/(cli|gate|host|release)/.*" file != null)
-        (imports [ "kiln.builders.image" "kiln.builders.system" "kiln.builders.wheel_layer" "kiln.builders.patch_layer" ]);
+      expr = builtins.filter (file: builtins.match "kiln/(build/setup|cli|deploy|gate|release)/.*" file != null)
+        (imports [ "kiln.build.builders.image" "kiln.build.builders.system" "kiln.build.builders.wheel_layer" "kiln.build.builders.patch_layer" ]);
       expected = [ ];
     };
     theImageHoldsNoHostCode = {
-      expr = builtins.filter (file: builtins.match "kiln/(builders|cli|gate|host|nvcc|pins|release)/.*" file != null)
+      expr = builtins.filter (file: builtins.match "kiln/(build/(builders|nvcc|pins|setup)|cli|deploy|gate|release)/.*" file != null)
         kiln.arms.default.runtime.files;
       expected = [ ];
     };
     whatPatchesCallIsShipped = {
-      expr = builtins.filter (file: !builtins.elem "kiln/in_vllm/${file}" kiln.arms.default.runtime.files)
-        (builtins.filter (hasSuffix ".py") (filesUnder ../../src/kiln/in_vllm));
+      expr = builtins.filter (file: !builtins.elem "kiln_vllm/features/${file}" kiln.arms.default.runtime.files)
+        (builtins.filter (hasSuffix ".py") (filesUnder ../../src/kiln_vllm/features));
       expected = [ ];
     };
     cudaIsApartFromVllm = {

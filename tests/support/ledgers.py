@@ -4,9 +4,9 @@ import hashlib
 from dataclasses import replace
 
 from kiln.formats.launch import Launch
-from kiln.release import ledger
-from kiln.release.entries import Entry
-from kiln.release.names import Reference
+from kiln.release.ledger import ledger_file
+from kiln.release.ledger.entries import Entry
+from kiln.release.oci.names import Reference
 
 REPOSITORY = "registry.example.com/glm"
 
@@ -26,7 +26,7 @@ def entry(name, action="pin", channel="prod", **changes):
 
 
 def write(path, *entries):
-    with ledger.updating(path) as book:
+    with ledger_file.updating(path) as book:
         for item in entries:
             book.add(item)
     return path

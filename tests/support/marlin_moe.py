@@ -1,6 +1,6 @@
 """Marlin's expert layer without importing vLLM, which is too slow to start under compute-sanitizer.
 
-tests/vllm/test_decode_moe.py holds `pack_scales` to what vLLM does when it loads a checkpoint.
+tests/vllm/features/test_decode_moe.py holds `pack_scales` to what vLLM does when it loads a checkpoint.
 """
 
 import functools

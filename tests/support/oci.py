@@ -7,9 +7,9 @@ import json
 import tarfile
 
 import zstandard
-from support.gpucode import library
 
-from kiln import gpucode
+from kiln.build import gpucode
+from tests.support.gpucode import library
 
 SITE = "/usr/lib/python3.12/site-packages"
 DENSE = f"{SITE}/vllm/_C.abi3.so"

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kiln.errors import KilnError
-from kiln.runtime.small_glm.design import SHAPES
+from kiln_vllm.small_glm.design import SHAPES
 
 # vLLM spends about 4 ms of host time on a step. With fewer layers, that would hide the GPU's time.
 LAYERS = 20
@@ -29,7 +29,7 @@ FULL_DEPTH_ARGS = [
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python3 -m support.small_glm", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python3 -m tests.support.small_glm", description=__doc__)
     parser.add_argument("folder", type=Path, help="a new or empty folder")
     parser.add_argument("--shape", choices=SHAPES, default="nvfp4")
     depth = parser.add_mutually_exclusive_group()
@@ -41,7 +41,7 @@ def main():
     if args.layers < 2:
         parser.error("--layers must be 2 or more, since the first is dense")
 
-    from kiln.runtime.small_glm.checkpoint import write_checkpoint  # torch is slow, and --help needs none
+    from kiln_vllm.small_glm.checkpoint import write_checkpoint  # torch is slow, and --help needs none
 
     sizes = FULL_DEPTH if args.full_depth else {"layers": args.layers}
     try:

@@ -8,12 +8,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.commands import kiln, refused
-from support.ledgers import entry, write
 
 from kiln import cli
+from kiln.build import places, version
 from kiln.cli import _parser
-from kiln.host import places, version
+from tests.support.commands import kiln, refused
+from tests.support.ledgers import entry, write
 
 ROOT = Path(__file__).parents[2]
 LEDGER = str(ROOT / "tests/samples/ledger-1.jsonl")
@@ -113,9 +113,11 @@ def test_output_is_utf_8_in_any_locale(tmp_path):
 
 @pytest.mark.parametrize(
     ("words", "spared"),
-    [(["status"], "kiln.release.registry"), (["rollback", "--offline"], "kiln.release.verify")],
+    [(["status"], "kiln.release.oci.registry"), (["rollback", "--offline"], "kiln.release.verify")],
 )
 def test_the_commands_of_a_bad_hour_load_only_what_they_use(tmp_path, words, spared):
     path = write(tmp_path / "releases.jsonl", entry("a"), entry("b"))
     loaded = run_apart("print(*sys.modules)", *words, "prod", "--ledger", path).decode().split()
-    assert {"kiln.release.ledger", spared, "kiln.release.render"} & set(loaded) == {"kiln.release.ledger"}
+    assert {"kiln.release.ledger.ledger_file", spared, "kiln.deploy.render"} & set(loaded) == {
+        "kiln.release.ledger.ledger_file"
+    }

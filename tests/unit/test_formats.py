@@ -4,7 +4,7 @@ from typing import Literal, TypedDict
 import pytest
 
 from kiln.errors import KilnError, UsageError
-from kiln.formats import flags, secrets, shape
+from kiln.formats import flags, schema, secrets
 from kiln.formats.launch import Launch
 
 PROFILE = shlex.split("""--tensor-parallel-size 4 --compilation-config '{"mode": 0, "sizes": [1]}'""")
@@ -141,7 +141,7 @@ class Whole(TypedDict, total=False):
     ],
 )
 def test_a_wrong_shape_is_named(value, problem):
-    assert shape.problem(value, Whole, closed=True) == problem
+    assert schema.problem(value, Whole, closed=True) == problem
 
 
 @pytest.mark.parametrize(
@@ -156,4 +156,4 @@ def test_a_wrong_shape_is_named(value, problem):
 )
 def test_an_unreadable_version_is_named(data, message):
     with pytest.raises(KilnError, match=f"a.json .*{message}"):
-        shape.versioned(data, "a.json", 2)
+        schema.versioned(data, "a.json", 2)

@@ -7,14 +7,15 @@ from pathlib import Path
 
 import kiln
 
-PACKAGE = Path(kiln.__file__).parent
+SOURCE = Path(kiln.__file__).parents[1]
 # A part may import those on earlier lines, and those on its own line if that makes no cycle.
 ORDER = [
-    "__init__ errors site_packages",
-    "system progress formats",
-    "gpucode patching",
-    "builders nvcc runtime jit in_vllm pins",
-    "host",
+    "__init__ errors",
+    "system formats",
+    "build/gpucode build/patching",
+    "kiln_vllm",
+    "build/builders build/nvcc build/pins",
+    "build",
     "release",
     "deploy",
     "gate",
@@ -24,27 +25,35 @@ ORDER = [
 RANK = {part: rank for rank, line in enumerate(ORDER) for part in line.split()}
 
 
-def imports(package=PACKAGE):
+def part_of(module):
+    """The part that holds a dotted name, or None for what is not kiln's."""
+    package, first, second, *_ = [*module.split("."), "__init__", ""]
+    if package != "kiln":
+        return package if package == "kiln_vllm" else None
+    return f"{first}/{second}" if f"{first}/{second}" in RANK else first
+
+
+def imports(source=SOURCE):
     """(file, its part, the imported name) for every import, those inside functions too."""
-    for path in sorted(package.rglob("*.py")):
-        place = path.relative_to(package)
-        part = place.parts[0].removesuffix(".py")
+    for path in sorted(source.rglob("*.py")):
+        place = path.relative_to(source)
+        part = part_of(".".join(place.with_suffix("").parts))
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.ImportFrom):
-                yield from (
-                    (place, part, f"{'.' * node.level}{node.module}.{each.name}") for each in node.names
-                )
+                assert not node.level, place
+                for each in node.names:
+                    yield place, part, f"{node.module}.{each.name}"
             elif isinstance(node, ast.Import):
                 # Nix follows only `from kiln.a import b`, so any other form would be left out of a build.
-                assert not any(each.name.startswith("kiln.") for each in node.names), place
+                assert not any(part_of(each.name) for each in node.names), place
                 yield from ((place, part, each.name) for each in node.names)
 
 
-def upward(package=PACKAGE):
+def upward(source=SOURCE):
     return [
         f"{place} imports {name}"
-        for place, part, name in imports(package)
-        if name.startswith(".") or (name.startswith("kiln.") and RANK[name.split(".")[1]] > RANK[part])
+        for place, part, name in imports(source)
+        if part_of(name) and RANK[part_of(name)] > RANK[part]
     ]
 
 
@@ -53,18 +62,16 @@ def test_no_part_imports_a_later_one():
 
 
 def test_an_import_in_the_wrong_direction_is_seen(tmp_path):
-    (tmp_path / "pins").mkdir()
-    (tmp_path / "pins/late.py").write_text("def f():\n    from kiln.host import nix\n")
-    assert upward(tmp_path) == ["pins/late.py imports kiln.host.nix"]
+    (tmp_path / "kiln/build/pins").mkdir(parents=True)
+    (tmp_path / "kiln/build/pins/late.py").write_text("def f():\n    from kiln.build.setup import nix\n")
+    assert upward(tmp_path) == ["kiln/build/pins/late.py imports kiln.build.setup.nix"]
 
 
 def test_no_two_parts_import_each_other():
     needs = {}
     for _, part, name in imports():
-        # progress.py is of a piece with system/.
-        used, user = (each.replace("progress", "system") for each in (f"{name}.".split(".")[1], part))
-        if name.startswith("kiln.") and used != user:
-            needs.setdefault(user, set()).add(used)
+        if part_of(name) not in (None, part):
+            needs.setdefault(part, set()).add(part_of(name))
     assert "errors" in TopologicalSorter(needs).static_order()  # which raises on a cycle, and names it
 
 

@@ -8,14 +8,15 @@ import tarfile
 
 import pytest
 import zstandard
-from support import oci
-from support.commands import refused
+
+from tests.support import oci
+from tests.support.commands import refused
 
 # It lowers the limit on members, since reading half a million takes a while.
 CAPPED = """
 import resource, sys
 from kiln.cli import main
-from kiln.release import layers
+from kiln.release.oci import layers
 layers.MOST_MEMBERS = 150_000
 resource.setrlimit(resource.RLIMIT_DATA, (int(sys.argv[1]) * 2**20,) * 2)
 sys.exit(main(sys.argv[2:]))

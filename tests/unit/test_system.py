@@ -6,9 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from kiln import progress
 from kiln.errors import KilnError
-from kiln.system import files, locks, programs, text
+from kiln.system import files, locks, programs, progress, text
 
 
 def test_a_write_is_whole_or_absent(tmp_path):

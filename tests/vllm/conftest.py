@@ -9,7 +9,8 @@ KILN_STOCK     a folder that holds the unpatched vllm package
 
 import hypothesis
 import pytest
-from support import pretend_gpu
+
+from tests.vllm.support import pretend_gpu
 
 pretend_gpu.install()
 
@@ -31,9 +32,8 @@ def pytest_configure(config):
 @pytest.fixture(scope="session")
 def glm(tmp_path_factory):
     """GLM-5.2's folder with a made-up tokenizer and no weights."""
-    from support.glm_in_vllm import write_config
-
-    from kiln.runtime.small_glm.tokenizer import build_tokenizer, save_tokenizer
+    from kiln_vllm.small_glm.tokenizer import build_tokenizer, save_tokenizer
+    from tests.vllm.support.glm_in_vllm import write_config
 
     folder = write_config(tmp_path_factory.mktemp("glm"))
     save_tokenizer(build_tokenizer(38720), folder)
@@ -42,7 +42,7 @@ def glm(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(glm):
-    from support.scripted_vllm import Server
+    from tests.vllm.support.scripted_vllm import Server
 
     return Server(glm, '--override-generation-config={"thinking_token_budget": 16}')
 
@@ -56,6 +56,6 @@ def tokenizer(glm):
 
 @pytest.fixture(scope="session")
 def reader(tokenizer):
-    from support.glm_tool_calls import Reader
+    from tests.vllm.tool_calls.glm_tool_calls import Reader
 
     return Reader(tokenizer)

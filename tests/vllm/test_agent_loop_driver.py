@@ -8,7 +8,7 @@ import threading
 import pytest
 import uvicorn
 
-from kiln.gate import agent_loop
+from kiln.gate.measure import agent_loop
 
 WORKLOAD = agent_loop.Workload(
     agents=3, turns=2, min_history=100, max_history=300, min_result=5, max_result=50, output_tokens=12
@@ -33,7 +33,7 @@ def engine(server, monkeypatch):
     monkeypatch.setattr(engine, "script", "one more word " * 50)
     monkeypatch.setattr(engine, "prompts", [], raising=False)
     monkeypatch.setattr(engine, "after_first", lambda: asyncio.sleep(0), raising=False)
-    monkeypatch.setattr("kiln.gate.agent_loop.workload.TOKEN_IDS", range(10, 200))
+    monkeypatch.setattr("kiln.gate.measure.agent_loop.workload.TOKEN_IDS", range(10, 200))
 
     async def recording(prompt, *args, **kwargs):
         engine.prompts.append(prompt)

@@ -4,12 +4,13 @@ from unittest import mock
 
 import pytest
 import torch
-from support.glm_in_vllm import build, cpu_rank, engine_config, write_config
 from vllm.config import CUDAGraphMode
 from vllm.platforms import current_platform
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 from vllm.v1.worker.gpu.spec_decode.autoregressive.speculator import AutoRegressiveSpeculator
 from vllm.v1.worker.utils import AttentionGroup
+
+from tests.vllm.support.glm_in_vllm import build, cpu_rank, engine_config, write_config
 
 META = torch.device("meta")
 

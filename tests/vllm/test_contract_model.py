@@ -4,13 +4,14 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-from support.glm_in_vllm import engine_config, write_config
-from support.pretend_gpu import CAPABILITY
 from vllm.config import CompilationMode
 from vllm.model_executor.model_loader.utils import get_model_architecture
 from vllm.models.deepseek_v32.nvidia.model import DeepseekV32ForCausalLM
 from vllm.models.deepseek_v32.nvidia.mtp import DeepseekV32MTP
 from vllm.v1.worker.gpu_worker import Worker
+
+from tests.vllm.support.glm_in_vllm import engine_config, write_config
+from tests.vllm.support.pretend_gpu import CAPABILITY
 
 
 @pytest.fixture(params=[(9, 0), (10, 0)], ids=["sm90", "sm100"])

@@ -1,10 +1,11 @@
 """Under MTP, `</think>` can fall anywhere in a step. The schema must bind from the next token."""
 
 import pytest
-from support.glm_in_vllm import engine_config
 from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
+
+from tests.vllm.support.glm_in_vllm import engine_config
 
 
 @pytest.fixture(scope="module")

@@ -9,8 +9,6 @@ from unittest import mock
 
 import pytest
 import torch
-from support.glm_in_vllm import build, cpu_rank
-from support.targets_in_vllm import GLM_TARGETS, TARGETS, machine_of, resolved, write_model
 from vllm.config import CompilationMode, CUDAGraphMode
 from vllm.model_executor.model_loader.utils import get_model_architecture
 from vllm.model_inspection import collect_layer_backends
@@ -19,6 +17,8 @@ from vllm.models.deepseek_v32.nvidia.mtp import DeepseekV32MTP
 from vllm.v1.worker.gpu_worker import Worker
 
 from kiln.formats import flags
+from tests.vllm.support.glm_in_vllm import build, cpu_rank
+from tests.vllm.support.targets_in_vllm import GLM_TARGETS, TARGETS, machine_of, resolved, write_model
 
 
 @pytest.fixture

@@ -11,13 +11,13 @@ from unittest import mock
 
 import pytest
 import torch
-from support.small_glm import FULL_DEPTH, FULL_DEPTH_ARGS
 
 from kiln.formats import flags
-from kiln.runtime.small_glm import weights
-from kiln.runtime.small_glm.config import model_config
-from kiln.runtime.small_glm.design import SHAPES
-from kiln.runtime.small_glm.tokenizer import build_tokenizer
+from kiln_vllm.small_glm import weights
+from kiln_vllm.small_glm.config import model_config
+from kiln_vllm.small_glm.design import SHAPES
+from kiln_vllm.small_glm.tokenizer import build_tokenizer
+from tests.support.small_glm import FULL_DEPTH, FULL_DEPTH_ARGS
 
 WHOLE = replace(SHAPES["nvfp4"], **FULL_DEPTH)
 RANK = WHOLE.cut(1, of=4)

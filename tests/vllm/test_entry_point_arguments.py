@@ -14,7 +14,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from kiln.errors import UsageError
 from kiln.formats import flag_names, flags
-from kiln.runtime import arguments
+from kiln_vllm.entrypoint import arguments
 
 GRAPHS = {"mode": 0, "cudagraph_capture_sizes": [1, 2], "pass_config": {"fuse_allreduce_rms": True}}
 DRAFT = {"method": "mtp", "num_speculative_tokens": 3}

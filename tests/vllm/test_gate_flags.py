@@ -1,14 +1,14 @@
 """The gates' reading of vLLM's `non-default args` line, on the line that vLLM's own parser gives."""
 
 import pytest
-from support.glm_in_vllm import PROFILES, parse_args
 from vllm.entrypoints.common.startup import get_non_default_args
 
 from kiln.formats import flags, logged_flags, server_log
 from kiln.formats.launch import Launch
-from kiln.gate.launchers.base import PROFILER, TRACES
-from kiln.gate.side import Side
-from kiln.gate.sighting import Sighting, unseen
+from kiln.gate.run.drift import Sighting, unseen
+from kiln.gate.run.launchers.base import PROFILER, TRACES
+from kiln.gate.run.side import Side
+from tests.vllm.support.glm_in_vllm import PROFILES, parse_args
 
 
 def logged(profile, site):

@@ -8,21 +8,21 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support.glm_in_vllm import PROFILES
-from support.tiny_glm import tiny
 
 from kiln.errors import KilnError
 from kiln.formats import flags
 from kiln.formats.safetensors import Tensor
-from kiln.runtime.checkpoint import folder as folders
-from kiln.runtime.checkpoint import memory, verdict
-from kiln.runtime.checkpoint.serving import Serving
-from kiln.runtime.doctor import model as doctor
-from kiln.runtime.small_glm import checkpoint, weights
-from kiln.runtime.small_glm.config import model_config
-from kiln.runtime.small_glm.design import SHAPES, Design
-from kiln.runtime.small_glm.matrices import random_matrix
-from kiln.runtime.small_glm.tokenizer import build_tokenizer
+from kiln_vllm.checkpoint import folder as folders
+from kiln_vllm.checkpoint import memory, verdict
+from kiln_vllm.checkpoint.serving import Serving
+from kiln_vllm.doctor import model as doctor
+from kiln_vllm.small_glm import checkpoint, weights
+from kiln_vllm.small_glm.config import model_config
+from kiln_vllm.small_glm.design import SHAPES, Design
+from kiln_vllm.small_glm.matrices import random_matrix
+from kiln_vllm.small_glm.tokenizer import build_tokenizer
+from tests.vllm.support.glm_in_vllm import PROFILES
+from tests.vllm.support.tiny_glm import tiny
 
 H200 = 143771 << 20
 OFFLINE = {"HF_HOME": "/nowhere", "HF_HUB_OFFLINE": "1"}

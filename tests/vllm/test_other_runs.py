@@ -10,7 +10,8 @@ from xml.etree import ElementTree
 
 import pytest
 import vllm
-from support import pretend_gpu
+
+from tests.vllm.support import pretend_gpu
 
 HERE = Path(__file__).parent
 

@@ -8,8 +8,6 @@ import warnings
 from unittest import mock
 
 import pytest
-from support.glm_in_vllm import PROFILES, build, cpu_rank, engine_config, parse_args, write_config
-from support.targets_in_vllm import TARGETS, machine_of, write_model
 from vllm import envs, logger
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.common.cli_args import make_arg_parser
@@ -17,6 +15,8 @@ from vllm.model_executor.layers.quantization.online.fp8 import OnlineLinearBase
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from kiln.formats import flags as serve_flags
+from tests.vllm.support.glm_in_vllm import PROFILES, build, cpu_rank, engine_config, parse_args, write_config
+from tests.vllm.support.targets_in_vllm import TARGETS, machine_of, write_model
 
 RETIRING = re.compile(r"deprecat|will be removed|no longer|redundant", re.IGNORECASE)
 

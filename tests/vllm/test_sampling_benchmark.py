@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 from flashinfer import sampling as flashinfer
-from support.speculation import prepare_the_interpreter
 
 from kiln_kernels import _timing
+from tests.support.speculation import prepare_the_interpreter
 
 SMALL = ["--requests=1", "--vocabulary=500"]
 

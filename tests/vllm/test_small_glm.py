@@ -5,14 +5,14 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file
-from support.tiny_glm import tiny
 from transformers import GlmMoeDsaConfig, GlmMoeDsaForCausalLM
 
-from kiln.runtime.selftest import answers
-from kiln.runtime.selftest.numbers import Sample
-from kiln.runtime.small_glm import reference
-from kiln.runtime.small_glm.checkpoint import write_checkpoint
-from kiln.runtime.small_glm.matrices import dequantize
+from kiln_vllm.selftest import answers
+from kiln_vllm.selftest.numbers import Sample
+from kiln_vllm.small_glm import reference
+from kiln_vllm.small_glm.checkpoint import write_checkpoint
+from kiln_vllm.small_glm.matrices import dequantize
+from tests.vllm.support.tiny_glm import tiny
 
 TOKENS = list(range(300, 1500, 20))
 

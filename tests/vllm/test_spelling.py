@@ -10,7 +10,7 @@ from vllm import envs
 from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from kiln.builders import spelling
+from kiln.build.builders import spelling
 from kiln.formats.flag_names import NAMES
 
 

@@ -7,10 +7,10 @@ import torch
 from vllm import envs
 from vllm.platforms import current_platform
 
-from kiln.in_vllm import switches
 from kiln_kernels import _library, fused
 from kiln_kernels.fused import _attention, _experts, _indexer
 from kiln_kernels.fused._part import SWITCH, is_small_step, leave_to_vllm, logger
+from kiln_vllm import switches
 
 
 def enable(model: torch.nn.Module, config: Any) -> None:

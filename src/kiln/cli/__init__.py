@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from kiln.cli._parser import parser_for
 from kiln.errors import KilnError
-from kiln.progress import say
+from kiln.system.progress import say
 
 
 def _command_first(argv: list[str]) -> list[str]:

@@ -5,8 +5,8 @@ import json
 from pathlib import Path
 
 from kiln.formats import target
-from kiln.formats.shape import Json
-from kiln.progress import say
+from kiln.formats.schema import Json
+from kiln.system.progress import say
 
 
 def add_choice(parser: argparse.ArgumentParser) -> None:

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from kiln.build import places
 from kiln.cli import _parser
 from kiln.errors import KilnError
-from kiln.host import places
-from kiln.release import ledger
+from kiln.release.ledger import ledger_file
 
 # Where kiln offers nothing, each shell falls back on file names.
 SCRIPTS = {
@@ -83,5 +83,5 @@ def _values(action: argparse.Action, book: str | Path | None) -> Iterable[str]:
         return [path.stem for path in (places.flake() / _FOLDERS[action.dest]).glob("*.nix")]
     if action.dest in _TAKE_A_CHANNEL and book:
         with suppress(KilnError, OSError):
-            return list(ledger.read(Path(book)).channels)
+            return list(ledger_file.read(Path(book)).channels)
     return ()

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import NoReturn
 
-from kiln.formats.shape import suggestion
+from kiln.formats.schema import suggestion
 from kiln.system.text import columns, printable_lines
 
 GROUPS = {
@@ -45,7 +45,7 @@ class _TopParser(_Parser):
 
 class _Version(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        from kiln.host import version
+        from kiln.build import version
 
         print(version.describe())
         parser.exit()

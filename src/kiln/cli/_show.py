@@ -4,11 +4,11 @@ import json
 import shlex
 
 from kiln.formats.launch import Launch
+from kiln.formats.schema import Json
 from kiln.formats.secrets import mask_json
-from kiln.formats.shape import Json
-from kiln.release import site
-from kiln.release.entries import Entry, Policy
-from kiln.release.keys import fingerprint
+from kiln.release.ledger import site
+from kiln.release.ledger.entries import Entry, Policy
+from kiln.release.signing.keys import fingerprint
 from kiln.system.text import table
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from kiln.cli import _options
 from kiln.errors import UsageError
-from kiln.formats.shape import Json
-from kiln.progress import note
-from kiln.release import site
+from kiln.formats.schema import Json
+from kiln.release.ledger import site
+from kiln.system.progress import note
 
 
 def _volume(text: str) -> str:
@@ -106,7 +106,7 @@ def given(args: argparse.Namespace) -> Json:
     if "bind" in settings:
         settings["bind"] = str(args.bind)
     if "patch" in settings:
-        from kiln.release.render import patch  # a plain status need not load the renderers
+        from kiln.deploy.render import patch  # a plain status need not load the renderers
 
         settings["patch"] = patch.read(args.patch)
     if "node_selector" in settings:

@@ -5,8 +5,8 @@ Join names with + to combine them, as in `kiln build default+attention-fp8`.
 
 import argparse
 
+from kiln.build import flake, places
 from kiln.cli import _options
-from kiln.host import flake, places
 from kiln.system.text import table
 
 GROUP = "build"

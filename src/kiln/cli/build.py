@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
+from kiln.build import own_flake
 from kiln.cli import _building, _options
 from kiln.errors import KilnError
-from kiln.host import own_flake
-from kiln.progress import say
+from kiln.system.progress import say
 
 GROUP = "build"
 

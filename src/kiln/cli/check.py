@@ -2,8 +2,8 @@
 
 import argparse
 
+from kiln.build import checking, flake, places
 from kiln.errors import KilnError
-from kiln.host import checking, flake, places
 
 GROUP = "build"
 

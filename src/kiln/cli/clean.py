@@ -7,8 +7,8 @@ Other programs' paths in the Nix store stay, and so do your own wheels and sourc
 import argparse
 from dataclasses import asdict
 
+from kiln.build.setup import cleaning
 from kiln.cli import _options
-from kiln.host import cleaning
 from kiln.system.text import size, table
 
 GROUP = "build"

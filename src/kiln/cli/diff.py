@@ -7,10 +7,10 @@ from collections import Counter
 
 from kiln.cli import _options
 from kiln.formats.oci import short
-from kiln.formats.shape import Json
-from kiln.release import refs
+from kiln.formats.schema import Json
 from kiln.release.diff import compare
 from kiln.release.kernels import readable
+from kiln.release.oci import refs
 from kiln.system import text
 
 GROUP = "release"

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from kiln.cli import _options
 from kiln.errors import UsageError
-from kiln.progress import note
-from kiln.release import bundle, refs
+from kiln.release.oci import bundle, refs
 from kiln.system import text
+from kiln.system.progress import note
 from kiln.system.text import table
 
 GROUP = "release"

@@ -11,9 +11,13 @@ from pathlib import Path
 
 from kiln.cli import _options
 from kiln.errors import KilnError, UsageError
-from kiln.gate import plan_file, promotion, report, runner, verdict
+from kiln.gate import promotion
 from kiln.gate.evidence import Evidence
-from kiln.release.names import Reference
+from kiln.gate.judge import verdict
+from kiln.gate.plan import plan_file
+from kiln.gate.report import page
+from kiln.gate.run import runner
+from kiln.release.oci.names import Reference
 from kiln.system.text import printable, table
 
 GROUP = "gate"
@@ -100,7 +104,7 @@ def _show(evidence: Evidence, result: verdict.Verdict, as_json: bool) -> int:
         "control": evidence.baseline.image,
         "evidence": evidence.digest(),
         "folder": str(evidence.path),
-        "report": str(evidence.path / report.FILE),
+        "report": str(evidence.path / page.FILE),
     }
     if as_json:
         _options.print_json(facts | result.to_json())

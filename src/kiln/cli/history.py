@@ -5,8 +5,16 @@ import argparse
 from kiln.cli import _options
 from kiln.cli._show import demands, launch_rows, model, site_rows
 from kiln.formats.oci import short
-from kiln.release import ledger
-from kiln.release.entries import AnyEntry, DeployEntry, Entry, GateEntry, PolicyEntry, SiteEntry, WeightsEntry
+from kiln.release.ledger import ledger_file
+from kiln.release.ledger.entries import (
+    AnyEntry,
+    DeployEntry,
+    Entry,
+    GateEntry,
+    PolicyEntry,
+    SiteEntry,
+    WeightsEntry,
+)
 from kiln.system.text import columns, printable
 
 GROUP = "release"
@@ -19,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    channel = ledger.read(args.ledger).channel(args.channel)
+    channel = ledger_file.read(args.ledger).channel(args.channel)
     if args.json:
         _options.print_json(
             [entry.report() if isinstance(entry, Entry) else entry.to_json() for entry in channel.history]

@@ -7,11 +7,12 @@ import argparse
 from pathlib import Path
 
 from kiln.cli import _options
-from kiln.release import bundle, signing, transfer
-from kiln.release.image import Image
-from kiln.release.keys import read_public_key
-from kiln.release.names import parse_repository
-from kiln.release.registry import Registry
+from kiln.release.oci import bundle, transfer
+from kiln.release.oci.image import Image
+from kiln.release.oci.names import parse_repository
+from kiln.release.oci.registry import Registry
+from kiln.release.signing import signatures
+from kiln.release.signing.keys import read_public_key
 
 GROUP = "release"
 
@@ -43,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     source.complete_from(registry)
     image = Image(source, source.digest)
     if args.key:
-        signing.require_signature(image, read_public_key(args.key))
+        signatures.require_signature(image, read_public_key(args.key))
     copy = transfer.send(image, registry, tag=tag)
     if args.json:
         _options.print_json({"image": copy.name, "digest": copy.digest})

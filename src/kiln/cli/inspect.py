@@ -6,11 +6,11 @@ import sys
 from kiln.cli import _options
 from kiln.cli._show import release_rows
 from kiln.errors import KilnError
-from kiln.formats import flags, shape, target
+from kiln.formats import flags, schema, target
 from kiln.formats.oci import short
 from kiln.formats.record import Record
-from kiln.release import attachments, refs
-from kiln.release.image import Image
+from kiln.release.oci import attachments, refs
+from kiln.release.oci.image import Image
 from kiln.system.text import size, table
 
 GROUP = "release"
@@ -70,7 +70,7 @@ def _source_rows(image: Image) -> list[tuple[str, object]]:
     """The commits are in the provenance, since the same image can come from many."""
     if (data := image.attachment("provenance.json")) is None:
         return []
-    source: object = shape.decode(data, f"{image.name}: provenance.json")
+    source: object = schema.decode(data, f"{image.name}: provenance.json")
     for key in ("predicate", "buildDefinition", "externalParameters", "source"):
         source = source.get(key) if isinstance(source, dict) else None
     own = source.get("flake") if isinstance(source, dict) else None

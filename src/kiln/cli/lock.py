@@ -9,11 +9,11 @@ are kept, so that `kiln patch edit` can mend it against them.
 import argparse
 from pathlib import Path
 
+from kiln.build import own_flake, patches
+from kiln.build.locking import move
+from kiln.build.patching import report
 from kiln.cli import _options
 from kiln.errors import UsageError
-from kiln.host import own_flake, patches
-from kiln.host.locking import move
-from kiln.patching import report
 from kiln.system.text import table
 
 GROUP = "build"

@@ -13,14 +13,14 @@ import argparse
 import re
 from pathlib import Path
 
+from kiln.build import patches, places
+from kiln.build.patching import arm, commits, edit, report
+from kiln.build.patching.importing import Imported, Importer
+from kiln.build.patching.pinned import Pinned
 from kiln.cli import _options
 from kiln.errors import KilnError, UsageError
-from kiln.formats.shape import suggestion
+from kiln.formats.schema import suggestion
 from kiln.formats.target import DEFAULT
-from kiln.host import patches, places
-from kiln.patching import arm, commits, edit, report
-from kiln.patching.importing import Imported, Importer
-from kiln.patching.pinned import Pinned
 from kiln.system.text import printable
 
 GROUP = "build"

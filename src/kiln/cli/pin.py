@@ -9,8 +9,8 @@ from pathlib import Path
 
 from kiln.cli import _options
 from kiln.cli._show import print_release
-from kiln.release import channels
-from kiln.release.names import Reference
+from kiln.deploy.pinning import pinning
+from kiln.release.oci.names import Reference
 from kiln.release.weights import listing
 
 GROUP = "release"
@@ -40,7 +40,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     source = Path(args.image) if os.path.isfile(args.image) else Reference.parse(args.image)  # noqa: PTH113 (never raises)
     launch = _options.launch(args)
-    entry = channels.pin(
+    entry = pinning.pin(
         args.ledger,
         args.channel,
         source,

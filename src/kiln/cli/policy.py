@@ -9,11 +9,12 @@ from pathlib import Path
 
 from kiln.cli import _options
 from kiln.cli._show import demands
+from kiln.deploy.pinning import pinning
 from kiln.errors import UsageError
-from kiln.progress import say
-from kiln.release import channels, ledger
-from kiln.release.entries import Policy
-from kiln.release.keys import fingerprint, read_public_key
+from kiln.release.ledger import ledger_file
+from kiln.release.ledger.entries import Policy
+from kiln.release.signing.keys import fingerprint, read_public_key
+from kiln.system.progress import say
 
 GROUP = "release"
 
@@ -38,7 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _gates(text: str) -> tuple[str, ...] | None:
-    from kiln.gate.plan import GATES  # only this option needs the gates' code
+    from kiln.gate.plan.model import GATES  # only this option needs the gates' code
 
     names = {name.strip() for name in text.split(",")}
     if names == {"default"}:
@@ -57,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
         return policy if args.gates is None else replace(policy, gates=gates)
 
     if key or args.no_signer or args.gates is not None:
-        channel = channels.set_policy(
+        channel = pinning.set_policy(
             args.ledger,
             args.channel,
             change,
@@ -66,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
             names_signer=bool(key or args.no_signer),
         )
     else:
-        channel = ledger.read(args.ledger).channel(args.channel)
+        channel = ledger_file.read(args.ledger).channel(args.channel)
     for entry in (channel.current, channel.back(1)):
         if key and entry and entry.signer != fingerprint(key):
             say(f"a rollback to {entry.image} now needs this key's signature; `kiln push --sign` adds one")

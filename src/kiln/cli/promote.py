@@ -6,7 +6,7 @@ from pathlib import Path
 from kiln.cli import _options
 from kiln.cli._show import print_release
 from kiln.gate import promotion
-from kiln.release.names import Reference
+from kiln.release.oci.names import Reference
 
 GROUP = "gate"
 

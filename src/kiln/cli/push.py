@@ -8,9 +8,9 @@ from pathlib import Path
 
 from kiln.cli import _options
 from kiln.errors import KilnError
-from kiln.release import refs, transfer
-from kiln.release.names import parse_repository
-from kiln.release.registry import Registry
+from kiln.release.oci import refs, transfer
+from kiln.release.oci.names import parse_repository
+from kiln.release.oci.registry import Registry
 
 GROUP = "release"
 

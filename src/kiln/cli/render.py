@@ -7,9 +7,10 @@ import argparse
 import shlex
 
 from kiln.cli import _options, _site
-from kiln.progress import say
-from kiln.release import ledger, render
-from kiln.release.render import docker
+from kiln.deploy import render
+from kiln.deploy.render import docker
+from kiln.release.ledger import ledger_file
+from kiln.system.progress import say
 
 GROUP = "release"
 
@@ -21,8 +22,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    given, (name, steps) = _site.given(args), ledger.split_steps(args.channel)
-    channel = ledger.read(args.ledger).channel(name)
+    given, (name, steps) = _site.given(args), ledger_file.split_steps(args.channel)
+    channel = ledger_file.read(args.ledger).channel(name)
     site = channel.site.with_flags(given)
     service = render.service(channel, channel.pinned(steps), site)
     if site.model_volume is None:

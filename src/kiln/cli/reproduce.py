@@ -7,9 +7,9 @@ import argparse
 import tempfile
 from pathlib import Path
 
+from kiln.build import compare, own_flake, rebuild
 from kiln.cli import _building, _options
 from kiln.errors import KilnError
-from kiln.host import compare, own_flake, rebuild
 
 GROUP = "build"
 

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from kiln.cli import _deploying, _options, _site
 from kiln.cli._show import print_release
-from kiln.progress import say
-from kiln.release.rollback import rollback
+from kiln.deploy.pinning.rollback import rollback
+from kiln.system.progress import say
 from kiln.system.text import printable
 
 GROUP = "release"

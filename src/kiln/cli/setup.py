@@ -7,7 +7,8 @@ A pinned file that is on no index must be given once on each machine.
 import argparse
 from pathlib import Path
 
-from kiln.host import given, own_flake
+from kiln.build import own_flake
+from kiln.build.setup import local_files
 
 GROUP = "build"
 
@@ -25,6 +26,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     with own_flake.opened(args.flake) as source:
-        given.accept(args.files, source.locks)
+        local_files.accept(args.files, source.locks)
         source.set_up()
     return 0

@@ -7,8 +7,9 @@ import argparse
 
 from kiln.cli import _options, _site
 from kiln.cli._show import site_rows
+from kiln.deploy.pinning import pinning
 from kiln.errors import UsageError
-from kiln.release import channels, ledger, site
+from kiln.release.ledger import ledger_file, site
 from kiln.system.text import table
 
 GROUP = "release"
@@ -35,9 +36,9 @@ def run(args: argparse.Namespace) -> int:
     for key in given.keys() & unset.keys():
         raise UsageError(f"{site.flag(key)} is both set and unset")
     if given or unset:
-        channel = channels.set_site(args.ledger, args.channel, given | unset, reason=args.reason, by=args.by)
+        channel = pinning.set_site(args.ledger, args.channel, given | unset, reason=args.reason, by=args.by)
     else:
-        channel = ledger.read(args.ledger).channel(args.channel)
+        channel = ledger_file.read(args.ledger).channel(args.channel)
     if args.json:
         _options.print_json({"channel": channel.name, **dict.fromkeys(site.KEYS), **channel.site.to_json()})
     else:

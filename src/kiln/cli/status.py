@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING
 from kiln.cli import _options, _site
 from kiln.cli._show import demands, launch_rows, model, release_rows, site_rows
 from kiln.formats.oci import short
-from kiln.progress import say
-from kiln.release import ledger
-from kiln.release.channel import Channel
-from kiln.release.entries import Entry, Policy
+from kiln.release.ledger import ledger_file
+from kiln.release.ledger.channel import Channel
+from kiln.release.ledger.entries import Entry, Policy
+from kiln.system.progress import say
 from kiln.system.text import table
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
         _site.refuse_unused(args, "--live", "every_byte")
     else:
         from kiln.deploy import live  # it takes longer to load than a plain status takes to run
-    flags, book = _site.given(args), ledger.read(args.ledger)
+    flags, book = _site.given(args), ledger_file.read(args.ledger)
     channels = [
         book.channel(name) for name in (sorted(book.channels) if args.channel is None else [args.channel])
     ]

@@ -5,9 +5,9 @@ A target is a model on a kind of machine.
 
 import argparse
 
+from kiln.build import flake, places
 from kiln.cli import _options
 from kiln.formats.target import DEFAULT
-from kiln.host import flake, places
 from kiln.system.text import table
 
 GROUP = "build"

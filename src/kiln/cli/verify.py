@@ -9,8 +9,9 @@ from pathlib import Path
 
 from kiln.cli import _options
 from kiln.errors import KilnError
-from kiln.release import refs, signing
-from kiln.release.keys import read_public_key
+from kiln.release.oci import refs
+from kiln.release.signing import signatures
+from kiln.release.signing.keys import read_public_key
 from kiln.release.verify import verify
 from kiln.system import text
 from kiln.system.text import table
@@ -31,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
         image = refs.resolve(args.ref, ledger=args.ledger, plain_http=args.plain_http)
         keys = [image.policy.signer] if isinstance(image, refs.Pinned) and image.policy.signer else []
         keys += [read_public_key(args.key)] if args.key else []
-        signers = [signing.require_signature(image, key) for key in dict.fromkeys(keys)]
+        signers = [signatures.require_signature(image, key) for key in dict.fromkeys(keys)]
         found = verify(image)
     except KilnError as error:
         if args.json:

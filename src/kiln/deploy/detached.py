@@ -16,8 +16,8 @@ from contextlib import suppress
 from typing import NoReturn
 
 from kiln.errors import KilnError
-from kiln.formats.shape import Json
-from kiln.progress import say
+from kiln.formats.schema import Json
+from kiln.system.progress import say
 
 Work = Callable[[threading.Event], Json]
 

@@ -7,12 +7,12 @@ from dataclasses import replace
 from kiln.deploy import waiting
 from kiln.deploy.client import QUERY_SECONDS, Client, Run, Said, run_plainly
 from kiln.deploy.observed import Difference, Observed, moment, server_port, settings_differences
+from kiln.deploy.render import Service, docker, spec
 from kiln.deploy.waiting import ServerFailure
 from kiln.errors import KilnError
 from kiln.formats import flags, stopping
-from kiln.formats.shape import Json
-from kiln.release.names import Reference, keep_tag
-from kiln.release.render import Service, docker, spec
+from kiln.formats.schema import Json
+from kiln.release.oci.names import Reference, keep_tag
 
 PULL_SECONDS = 3600
 _PORT_SECONDS = 15

@@ -3,15 +3,14 @@
 from dataclasses import dataclass
 from functools import partial
 
-from kiln.deploy import known, questions
+from kiln.deploy import identify, questions, render
 from kiln.deploy.nodes import Node, node_for
 from kiln.deploy.observed import Difference, Observed, fingerprint_differs
+from kiln.deploy.render import spec
 from kiln.errors import KilnError, UsageError
 from kiln.formats.oci import short
-from kiln.release import render
-from kiln.release.channel import Channel
-from kiln.release.render import spec
-from kiln.release.site import Site
+from kiln.release.ledger.channel import Channel
+from kiln.release.ledger.site import Site
 
 
 @dataclass(frozen=True)
@@ -72,7 +71,7 @@ def look(channel: Channel, site: Site, *, every_byte: bool = False) -> Live:
             if every_byte
             else "sizes, headers and samples, and all of any file written since the start"
         )
-    running = known.recognise(channel, node, seen) if settings else known.Known(entry, service)
+    running = identify.recognise(channel, node, seen) if settings else identify.Known(entry, service)
     return Live(seen.name, found, checked, str(running.entry.image) if running else None)
 
 

@@ -6,14 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from kiln.deploy.engine import Engine
+from kiln.deploy.pinning import pinning
 from kiln.errors import KilnError
 from kiln.formats import oci
-from kiln.progress import note
-from kiln.release import channels
-from kiln.release.bundle import tar_member
-from kiln.release.image import Image
-from kiln.release.names import Reference, keep_tag
+from kiln.release.oci.bundle import tar_member
+from kiln.release.oci.image import Image
+from kiln.release.oci.names import Reference, keep_tag
 from kiln.system import files, programs
+from kiln.system.progress import note
 
 
 def _archive(image: Image, name: str) -> Iterator[bytes]:
@@ -43,7 +43,7 @@ def load(engine: Engine, path: Path, wanted: Reference) -> None:
         raise KilnError(
             f"this node has no copy of {wanted}, and there is no bundle at {path}; name it with --bundle"
         )
-    image = channels.whole_bundle(path)
+    image = pinning.whole_bundle(path)
     if image.digest != wanted.digest:
         raise KilnError(f"{path} holds {image.digest}, and the release is {wanted.digest}")
     note(f"loading {path} into {engine.runtime}")

@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 
+from kiln.deploy.render import Service, spec
 from kiln.formats import flags, secrets
-from kiln.release.render import Service, spec
 
 # Container runtimes and their clients add these by themselves.
 _RUNTIMES_OWN = frozenset(("CONTAINER", "HOME", "HOSTNAME", "PATH", "TERM", "NVIDIA_VISIBLE_DEVICES"))

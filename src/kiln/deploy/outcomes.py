@@ -5,13 +5,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from kiln.deploy.known import Known
+from kiln.deploy.identify import Known
 from kiln.deploy.observed import Observed
+from kiln.deploy.render import Service
 from kiln.errors import KilnError
-from kiln.progress import note
-from kiln.release import ledger
-from kiln.release.entries import DEPLOYED, FAILED, DeployEntry, Entry
-from kiln.release.render import Service
+from kiln.release.ledger import ledger_file
+from kiln.release.ledger.entries import DEPLOYED, FAILED, DeployEntry, Entry
+from kiln.system.progress import note
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Scribe:
     def pin_has_moved(self) -> bool:
         # A ledger that is being merged or checked out says nothing.
         with suppress(KilnError, OSError):
-            return ledger.read(self.path).get(self.entry.channel).pinned().release != self.entry.release
+            return ledger_file.read(self.path).get(self.entry.channel).pinned().release != self.entry.release
         return False
 
     def deployed(self, seen: Observed, *, changed: bool) -> Outcome:
@@ -77,7 +77,7 @@ class Scribe:
         """Whether the pin was moved to `back`. A ledger that cannot be written must not undo a deploy."""
         entry, settings = self.entry, self.service.site.to_json()
         try:
-            with ledger.updating(self.path) as book:
+            with ledger_file.updating(self.path) as book:
                 channel = book.get(entry.channel)
                 if if_new and channel.is_deployed and channel.deployments[-1][1].site == settings:
                     return False

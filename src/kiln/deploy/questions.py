@@ -7,11 +7,11 @@ from pathlib import Path
 
 from kiln.deploy.client import Said
 from kiln.deploy.observed import server_port
+from kiln.deploy.render import spec
 from kiln.errors import KilnError
 from kiln.formats import flags
+from kiln.formats.schema import Json
 from kiln.formats.secrets import mask
-from kiln.formats.shape import Json
-from kiln.release.render import spec
 from kiln.release.weights import survey
 from kiln.release.weights.listing import Listing
 

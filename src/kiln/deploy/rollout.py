@@ -6,21 +6,21 @@ import tempfile
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from kiln.deploy import detached, known, outcomes, questions
+from kiln.deploy import detached, identify, outcomes, questions, render
 from kiln.deploy.nodes import Node, node_for
 from kiln.deploy.observed import Observed, fingerprint_differs
 from kiln.deploy.outcomes import Outcome as Outcome
+from kiln.deploy.render import spec
 from kiln.deploy.switch import Switch
 from kiln.deploy.waiting import ServerFailure
 from kiln.errors import KilnError, UsageError
-from kiln.formats.shape import Json
-from kiln.progress import note
-from kiln.release import ledger, render, site
-from kiln.release.channel import Channel
-from kiln.release.entries import Entry, author
-from kiln.release.render import spec
+from kiln.formats.schema import Json
+from kiln.release.ledger import ledger_file, site
+from kiln.release.ledger.channel import Channel
+from kiln.release.ledger.entries import Entry, author
 from kiln.release.weights.listing import summary
 from kiln.system import locks
+from kiln.system.progress import note
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Rollout:
         self._checked.add(service.fingerprint)
 
     def run(self) -> Outcome:
-        channel = ledger.read(self._path).channel(self._name)
+        channel = ledger_file.read(self._path).channel(self._name)
         service = self._node(channel, channel.pinned()).service
         place = hashlib.sha256(f"{service.site.host} {service.site.namespace}".encode()).hexdigest()[:8]
         lock = Path(tempfile.gettempdir(), f"{service.name}.{place}.deploying")
@@ -90,7 +90,7 @@ class Rollout:
                 return self._attempt()
 
     def _attempt(self) -> Outcome:
-        channel, options = ledger.read(self._path).get(self._name), self._options
+        channel, options = ledger_file.read(self._path).get(self._name), self._options
         if channel.dispute:
             raise KilnError(f"kiln will not guess which release to deploy: {channel.dispute}")
         entry = channel.pinned()
@@ -102,14 +102,14 @@ class Rollout:
             node.take_over(options.replace)
         old, service = node.serving(), node.service
         is_new = bool(old and not fingerprint_differs(service, old) and not node.differences(service, old))
-        previous = known.recognise(channel, node, old, roughly=True) if old else None
+        previous = identify.recognise(channel, node, old, roughly=True) if old else None
         recorded = any(
             render.service(channel, done, site.Site(**line.site)).fingerprint == service.fingerprint
             for done, line in channel.deployments[-1:]
         )
         on_trial = bool(old and node.is_on_trial(old, recorded=recorded))
         if old is None or (is_new and on_trial):
-            previous = known.last_good(channel, service, or_pinned=old is not None)
+            previous = identify.last_good(channel, service, or_pinned=old is not None)
         elif previous is None and old.running and not node.keeps_the_old and not options.replace:
             raise KilnError(
                 f"{old.name} is no release in the ledger, so kiln could not bring it back. Pin it first, or "

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from kiln.deploy import known, questions
-from kiln.deploy.known import Known
+from kiln.deploy import identify, questions
+from kiln.deploy.identify import Known
 from kiln.deploy.nodes import Node
 from kiln.deploy.observed import Observed
 from kiln.deploy.outcomes import Outcome, Scribe
@@ -16,9 +16,9 @@ from kiln.deploy.waiting import ServerFailure
 from kiln.errors import KilnError
 from kiln.formats import stopping
 from kiln.formats.secrets import mask
-from kiln.progress import note, say
-from kiln.release.channel import Channel
-from kiln.release.entries import FAILED, INTERRUPTED
+from kiln.release.ledger.channel import Channel
+from kiln.release.ledger.entries import FAILED, INTERRUPTED
+from kiln.system.progress import note, say
 from kiln.system.text import duration
 
 # A question to the server lasts this long, and Ctrl-C is noticed between two.
@@ -142,7 +142,7 @@ class Switch:
             seen = self._answering(
                 partial(node.starting, old=True), partial(self._watch, None), restarts=None
             )
-            previous = known.recognise(self._channel, node, seen)
+            previous = identify.recognise(self._channel, node, seen)
         except _TurnBack:
             return self._scribe.returned(outcome, fault, None, "the old release is starting again")
         except (KilnError, ServerFailure) as failure:

@@ -8,7 +8,7 @@ from typing import Any
 
 from kiln.errors import KilnError, UsageError
 from kiln.formats import flags, secrets
-from kiln.formats.shape import Json
+from kiln.formats.schema import Json
 
 # No argument list, and no YAML file, can hold a NUL or bytes that are not text.
 NOT_TEXT = re.compile(r"[\0\ud800-\udfff]")

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, field
 
 from kiln.errors import KilnError
-from kiln.formats.shape import Json, decode
+from kiln.formats.schema import Json, decode
 
 DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypedDict
 
 from kiln.errors import KilnError
-from kiln.formats import shape
+from kiln.formats import schema
 from kiln.formats.oci import Manifest
-from kiln.formats.shape import Json
+from kiln.formats.schema import Json
 
 SCHEMA = 1
 
@@ -105,7 +105,7 @@ def assemble(arm: str, serve: Serve, reports: Iterable[Json], layers: Sequence[M
     record["serve"] = serve
     record["layers"] = [{key: layer[key] for key in Layer.__annotations__} for layer in layers]
     record["packages"] = [{key: each[key] for key in Package.__annotations__} for each in packages(layers)]
-    return shape.typed(record, Record, "the new image's record")
+    return schema.typed(record, Record, "the new image's record")
 
 
 def packages(layers: Sequence[Mapping[str, Any]]) -> list[Json]:
@@ -117,7 +117,7 @@ def packages(layers: Sequence[Mapping[str, Any]]) -> list[Json]:
 def parse(data: bytes, digest: str, manifest: Manifest, place: str) -> Record:
     """Read a record, and hold it against the image that it came with."""
     what = f"{place}: record.json"
-    record = shape.typed(shape.versioned(data, what, SCHEMA), Record, what)
+    record = schema.typed(schema.versioned(data, what, SCHEMA), Record, what)
     if record["digest"] != digest:
         raise KilnError(f"{what} describes {record['digest']!r}, but the image is {digest}")
     recorded = [(layer["digest"], layer["size"]) for layer in record["layers"]]

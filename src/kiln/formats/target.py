@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, TypedDict
 
-from kiln.formats import shape
-from kiln.formats.shape import Json
+from kiln.formats import schema
+from kiln.formats.schema import Json
 
 
 class _Stored(TypedDict):
@@ -62,5 +62,5 @@ def of(record: Mapping[str, Any] | None) -> Target:
     """The target of a record, or of an image's profile.json."""
     if record is None or "target" not in record:
         return IMPLIED
-    stored: Mapping[str, Any] = shape.typed(record["target"], _Stored, "the image's target")
+    stored: Mapping[str, Any] = schema.typed(record["target"], _Stored, "the image's target")
     return Target(**{key: stored[key] for key in _Stored.__annotations__})

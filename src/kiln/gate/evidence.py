@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from kiln.errors import KilnError
-from kiln.formats import shape
+from kiln.formats import schema
 from kiln.formats.oci import digest_of
+from kiln.formats.schema import Json
 from kiln.formats.secrets import mask, mask_json
-from kiln.formats.shape import Json
-from kiln.gate import nesting, plan_file
-from kiln.gate.plan import GATES, Plan
-from kiln.gate.side import BASELINE, CANDIDATE, Side
+from kiln.gate import nesting
+from kiln.gate.plan import plan_file
+from kiln.gate.plan.model import GATES, Plan
+from kiln.gate.run.side import BASELINE, CANDIDATE, Side
 from kiln.system import files
 
 VERSION = 2
@@ -105,8 +106,8 @@ class Evidence(Folder):
         if not self.has(RUN):
             raise KilnError(f"{self.path} is not a gate's evidence: it has no {RUN}")
         run, what = self.json(RUN), str(self.path / RUN)
-        shape.check_version(run.get("version") if isinstance(run, dict) else None, VERSION, what, "version")
-        gates = shape.typed(run, _Run, what)["gates"]
+        schema.check_version(run.get("version") if isinstance(run, dict) else None, VERSION, what, "version")
+        gates = schema.typed(run, _Run, what)["gates"]
         if not gates or gates != [gate for gate in GATES if gate in gates]:
             raise KilnError(
                 f"{what} is malformed: its gates must be some of {', '.join(GATES)}, in that order"
@@ -134,7 +135,7 @@ class Evidence(Folder):
         return sorted(f"{gate}/{done.parent.name}" for done in (self.path / gate).glob(f"*/{DONE}"))
 
     def step(self, name: str) -> DoneStep:
-        return shape.typed((self / name).json(DONE), DoneStep, str(self.path / name / DONE))
+        return schema.typed((self / name).json(DONE), DoneStep, str(self.path / name / DONE))
 
     @contextmanager
     def reading(self) -> Iterator[None]:

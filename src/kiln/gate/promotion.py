@@ -4,25 +4,30 @@ import contextlib
 from dataclasses import replace
 from pathlib import Path
 
+from kiln.deploy import render
+from kiln.deploy.pinning import pinning
 from kiln.errors import KilnError
 from kiln.formats import target
 from kiln.formats.launch import Launch
-from kiln.gate import agents, approval, plan_checks, plan_file
 from kiln.gate.evidence import RUN, Evidence
 from kiln.gate.gates import fixed_work
-from kiln.gate.guard import say
-from kiln.gate.launchers.base import Launcher
-from kiln.gate.launchers.commands import Commands, Running
-from kiln.gate.launchers.container import Container
-from kiln.gate.plan import Plan
-from kiln.gate.runner import Finish, Job, run_gates
-from kiln.gate.shell import Shell
-from kiln.gate.side import BASELINE, CANDIDATE, Side
-from kiln.release import admission, channels, ledger, render, signing
-from kiln.release.channel import Channel
-from kiln.release.entries import Entry
-from kiln.release.image import Image
-from kiln.release.names import Reference
+from kiln.gate.judge import approval
+from kiln.gate.measure import agents
+from kiln.gate.plan import checks, plan_file
+from kiln.gate.plan.model import Plan
+from kiln.gate.run.guard import say
+from kiln.gate.run.launchers.base import Launcher
+from kiln.gate.run.launchers.commands import Commands, Running
+from kiln.gate.run.launchers.container import Container
+from kiln.gate.run.runner import Finish, Job, run_gates
+from kiln.gate.run.shell import Shell
+from kiln.gate.run.side import BASELINE, CANDIDATE, Side
+from kiln.release.ledger import admission, ledger_file
+from kiln.release.ledger.channel import Channel
+from kiln.release.ledger.entries import Entry
+from kiln.release.oci.image import Image
+from kiln.release.oci.names import Reference
+from kiln.release.signing import signatures
 
 
 def default_root(ledger_path: Path) -> Path:
@@ -40,9 +45,9 @@ def job(
     plain_http: bool,
 ) -> Job:
     """What it takes to measure a candidate against the channel's release. Nothing is started or stopped."""
-    book = ledger.read(ledger_path)
+    book = ledger_file.read(ledger_path)
     plan = plan_file.load(plan_path, "podman" if book.get(name).site.runtime == "podman" else "docker")
-    for key in plan_checks.idle_keys(plan.server):
+    for key in checks.idle_keys(plan.server):
         say(f'warning: server.{key} has no use with runtime = "{plan.server.runtime}"')
     channel = book.channel(name)
     entry = channel.pinned()
@@ -54,9 +59,9 @@ def job(
     pinned_image, image = Image.in_registry(entry.image, plain_http), Image.in_registry(reference, plain_http)
     admission.require_same_record(entry, pinned_image)
     if channel.policy.signer:  # what may not be pinned may not run on the channel's machine either
-        signing.require_signature(image, channel.policy.signer)
+        signatures.require_signature(image, channel.policy.signer)
     baseline = Side(BASELINE, str(pinned_image.reference), pinned_image.record, entry.launch)
-    candidate = Side(CANDIDATE, str(image.reference), image.record, channels.inherit(launch, entry))
+    candidate = Side(CANDIDATE, str(image.reference), image.record, pinning.inherit(launch, entry))
     candidate.launch.refuse_secrets()  # or `promote` would be the first to, after all the time down
     candidate.site_flags.checked()
     if (entry.launch.args or entry.launch.env) and not (launch.args or launch.env):
@@ -78,14 +83,14 @@ def gate(ledger_path: Path, job: Job, *, reason: str, by: str | None) -> Finish:
     def pinned_now() -> Side:
         """Someone may have rolled back while the gates ran."""
         with contextlib.suppress(KilnError, OSError):
-            current = ledger.read(ledger_path).channel(job.channel).pinned()
+            current = ledger_file.read(ledger_path).channel(job.channel).pinned()
             if (current.image.digest, current.launch) != (baseline.digest, baseline.launch):
                 return Side(BASELINE, str(current.image), {} if current.record else None, current.launch)
         return baseline
 
     def announce(evidence: str, passed: bool) -> None:
         digests = {"candidate": candidate.digest, "control": baseline.digest, "evidence": evidence}
-        channels.note_gate(ledger_path, job.channel, passed=passed, reason=reason, by=by, **digests)
+        pinning.note_gate(ledger_path, job.channel, passed=passed, reason=reason, by=by, **digests)
 
     return run_gates(job, pinned=pinned_now, announce=announce)
 
@@ -117,13 +122,13 @@ def promote(
     by: str | None,
 ) -> Entry:
     """Pin the candidate as it was measured. `folder` is one run's evidence, or holds many runs'."""
-    channel = ledger.read(ledger_path).channel(name)
+    channel = ledger_file.read(ledger_path).channel(name)
     digest = reference.digest or Image.in_registry(reference, plain_http).digest
     evidence = Evidence(folder) if Evidence(folder).has(RUN) else approval.latest(folder, channel, digest)
     evidence.verify()
     with evidence.reading():
         launch = evidence.candidate.launch
-    return channels.pin(
+    return pinning.pin(
         ledger_path,
         name,
         reference,

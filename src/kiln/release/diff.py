@@ -7,10 +7,11 @@ from dataclasses import asdict
 
 from kiln.formats.flags import parse
 from kiln.formats.record import Csrc, Record
-from kiln.formats.shape import Json, decode
-from kiln.release import attachments, kernels
-from kiln.release.image import Image
-from kiln.release.refs import Pinned
+from kiln.formats.schema import Json, decode
+from kiln.release import kernels
+from kiln.release.oci import attachments
+from kiln.release.oci.image import Image
+from kiln.release.oci.refs import Pinned
 
 _KEYED_CACHE = re.compile(r"/cache/[0-9a-f]{16}/")
 

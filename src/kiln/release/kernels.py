@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from kiln import gpucode
-from kiln.gpucode.listing import libraries
+from kiln.build import gpucode
+from kiln.build.gpucode.listing import libraries
 
 # A library compiled from a patched csrc/ has this ending, and takes operators over from its `.abi3.so`.
 _PATCHED = re.compile(r"\.cpython-[\w-]+\.so$")

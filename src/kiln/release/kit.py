@@ -9,12 +9,13 @@ from pathlib import Path
 
 from packaging.markers import Marker
 
+from kiln.build import places, version
+from kiln.build.setup import tools, venv
 from kiln.errors import KilnError
-from kiln.host import places, tools, venv, version
-from kiln.progress import say
 from kiln.release import programs
 from kiln.system import files
 from kiln.system.programs import run
+from kiln.system.progress import say
 
 PYTHONS = ("3.10", "3.11", "3.12", "3.13", "3.14")
 _PROGRAMS = ("crane", "cosign")

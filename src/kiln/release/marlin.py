@@ -8,15 +8,15 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-from kiln import gpucode
+from kiln.build import gpucode
+from kiln.build.gpucode.library import HOPPER
 from kiln.errors import KilnError
 from kiln.formats import oci
 from kiln.formats.record import Record
-from kiln.formats.shape import Json, decode
-from kiln.gpucode.library import HOPPER
-from kiln.release import attachments, layers
-from kiln.release.image import Image
-from kiln.release.store import read_chunks
+from kiln.formats.schema import Json, decode
+from kiln.release.oci import attachments, layers
+from kiln.release.oci.image import Image
+from kiln.release.oci.store import read_chunks
 from kiln.system import files
 
 _WHITEOUT = ".wh."

@@ -4,8 +4,8 @@ import os
 from functools import cache
 from pathlib import Path
 
+from kiln.build.setup import tools
 from kiln.errors import KilnError
-from kiln.host import tools
 
 
 @cache

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from kiln.errors import KilnError
 from kiln.formats.oci import Descriptor
-from kiln.release import attachments, marlin
-from kiln.release.image import Image
+from kiln.release import marlin
+from kiln.release.oci import attachments
+from kiln.release.oci.image import Image
 
 # Hashing frees the interpreter lock. More threads than this would only compete for one disk or link.
 _MOST_THREADS = 4

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from kiln.errors import KilnError
-from kiln.progress import note
 from kiln.system import locks
+from kiln.system.progress import note
 
 _SCRATCH_PREFIX = "kiln-scratch-"
 WAIT_SECONDS = 60.0

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from kiln.errors import KilnError
-from kiln.progress import note
+from kiln.system.progress import note
 
 _POLL_SECONDS = 0.05
 

@@ -11,10 +11,10 @@ import subprocess
 import sysconfig
 from pathlib import Path
 
-from kiln.runtime.environment import CUDA_HOME, LIBRARY_FOLDERS
-from kiln.runtime.small_glm import config
-from kiln.runtime.small_glm.design import SHAPES
-from kiln.runtime.small_glm.tokenizer import STOP_TOKENS, build_tokenizer, save_tokenizer
+from kiln_vllm.environment import CUDA_HOME, LIBRARY_FOLDERS
+from kiln_vllm.small_glm import config
+from kiln_vllm.small_glm.design import SHAPES
+from kiln_vllm.small_glm.tokenizer import STOP_TOKENS, build_tokenizer, save_tokenizer
 
 SITE = Path(sysconfig.get_path("purelib"))
 CUDA = Path(CUDA_HOME, "lib64")

@@ -1,4 +1,4 @@
-"""Inside the image: `python3 -m support.hollow_gpu FOLDER RANKS COMMAND...` runs a command on hollow GPUs.
+"""In the image, `python3 -m tests.support.hollow_gpu FOLDER RANKS COMMAND...` runs on hollow GPUs.
 
 The word MODEL in the command stands for a small GLM and the flags that serve it. Both are kept in FOLDER.
 """
@@ -7,7 +7,7 @@ import os
 import sys
 from pathlib import Path
 
-from support.hollow_gpu import environment, model
+from tests.support.hollow_gpu import environment, model
 
 folder, ranks = Path(sys.argv[1]), int(sys.argv[2])
 command = [each for word in sys.argv[3:] for each in (model(folder, ranks) if word == "MODEL" else [word])]

@@ -4,7 +4,7 @@ from kiln.deploy.nodes.base import Node
 from kiln.deploy.nodes.compose import Compose
 from kiln.deploy.nodes.containers import Containers
 from kiln.deploy.nodes.kubernetes import Kubernetes
-from kiln.release.render import Service
+from kiln.deploy.render import Service
 
 __all__ = ["Node", "node_for"]
 

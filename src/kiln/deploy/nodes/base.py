@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kiln.deploy.client import Said
 from kiln.deploy.observed import Difference, Observed
-from kiln.release.render import Service
+from kiln.deploy.render import Service
 
 
 class Node(ABC):

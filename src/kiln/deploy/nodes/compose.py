@@ -6,8 +6,8 @@ import shutil
 from kiln.deploy.client import QUERY_SECONDS, Client
 from kiln.deploy.nodes.containers import Containers
 from kiln.deploy.observed import Observed
+from kiln.deploy.render import Service, compose_file
 from kiln.deploy.waiting import ServerFailure
-from kiln.release.render import Service, compose_file
 from kiln.system import files
 
 _PROJECT = "com.docker.compose.project"

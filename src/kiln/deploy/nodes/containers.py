@@ -14,11 +14,11 @@ from kiln.deploy.client import Said
 from kiln.deploy.engine import Engine
 from kiln.deploy.nodes.base import Node
 from kiln.deploy.observed import Difference, Observed
+from kiln.deploy.render import Service, spec
 from kiln.deploy.waiting import ServerFailure
 from kiln.errors import KilnError
 from kiln.formats.secrets import API_KEY
-from kiln.progress import note
-from kiln.release.render import Service, spec
+from kiln.system.progress import note
 
 _EVERYWHERE = {"0.0.0.0", "::"}
 

@@ -10,13 +10,13 @@ from kiln.deploy.client import Client, Said
 from kiln.deploy.nodes import pods
 from kiln.deploy.nodes.base import Node
 from kiln.deploy.observed import Difference, Observed, settings_differences
+from kiln.deploy.render import Service, kubernetes, spec
+from kiln.deploy.render.patch import merged
+from kiln.deploy.render.yaml import literal
 from kiln.deploy.waiting import ServerFailure, polling
 from kiln.errors import KilnError, UsageError
-from kiln.formats.shape import Json
-from kiln.release.entries import now
-from kiln.release.render import Service, kubernetes, spec
-from kiln.release.render.patch import merged
-from kiln.release.render.yaml import literal
+from kiln.formats.schema import Json
+from kiln.release.ledger.entries import now
 from kiln.system import files
 
 _SMALL = {"cpu": "10m", "memory": "32Mi"}

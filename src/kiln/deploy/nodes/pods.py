@@ -4,10 +4,10 @@ import json
 import re
 
 from kiln.deploy.observed import Observed, moment
+from kiln.deploy.render import spec
 from kiln.deploy.waiting import ServerFailure
-from kiln.formats.shape import Json
-from kiln.release.entries import now
-from kiln.release.render import spec
+from kiln.formats.schema import Json
+from kiln.release.ledger.entries import now
 
 CONTAINER = "vllm"
 _HOPELESS = re.compile("ImagePullBackOff|ErrImageNeverPull|InvalidImageName|(Create|Run)Container.*Error")

@@ -13,13 +13,13 @@ from typing import Any
 from kiln.deploy.waiting import ServerFailure
 from kiln.errors import KilnError
 from kiln.formats.server_log import Check
-from kiln.gate.api import CHAT, in_streams
 from kiln.gate.evidence import Evidence
-from kiln.gate.json_lines import read_json_lines
-from kiln.gate.outcome import Outcome
-from kiln.gate.plan import Accuracy
-from kiln.gate.side import BASELINE, CANDIDATE, numeric_differences
-from kiln.gate.steps import Run, Step, Task
+from kiln.gate.judge.outcome import Outcome
+from kiln.gate.measure.api import CHAT, in_streams
+from kiln.gate.plan.json_lines import read_json_lines
+from kiln.gate.plan.model import Accuracy
+from kiln.gate.run.side import BASELINE, CANDIDATE, numeric_differences
+from kiln.gate.run.steps import Run, Step, Task
 
 NAME = "accuracy"
 _STEPS = [f"{NAME}/{name}" for name in (BASELINE, f"{BASELINE}-again", CANDIDATE)]

@@ -3,9 +3,9 @@
 from kiln.formats.secrets import api_key
 from kiln.formats.server_log import Check
 from kiln.gate.evidence import Evidence
-from kiln.gate.launchers.commands import side_variables
-from kiln.gate.outcome import Outcome
-from kiln.gate.steps import Run, Step, Task
+from kiln.gate.judge.outcome import Outcome
+from kiln.gate.run.launchers.commands import side_variables
+from kiln.gate.run.steps import Run, Step, Task
 
 NAME = "command"
 _STEP = f"{NAME}/candidate"

@@ -5,16 +5,18 @@ from functools import partial
 from statistics import fmean
 
 from kiln.formats.server_log import Check
-from kiln.gate import agents, bench, figures, kernel_time, logs, schedule
-from kiln.gate.bench import Load, Result
-from kiln.gate.compare import BETTER, NO_WORSE, TOO_NOISY, WORSE, Row, compare
 from kiln.gate.evidence import DONE, Evidence
-from kiln.gate.guard import say
-from kiln.gate.outcome import Outcome
-from kiln.gate.plan import FixedWork
-from kiln.gate.schedule import Look
-from kiln.gate.side import BASELINE, CANDIDATE
-from kiln.gate.steps import Run, Step, Task
+from kiln.gate.judge import figures
+from kiln.gate.judge.compare import BETTER, NO_WORSE, TOO_NOISY, WORSE, Row, compare
+from kiln.gate.judge.outcome import Outcome
+from kiln.gate.measure import agents, bench, kernel_time
+from kiln.gate.measure.bench import Load, Result
+from kiln.gate.plan.model import FixedWork
+from kiln.gate.run import logs, schedule
+from kiln.gate.run.guard import say
+from kiln.gate.run.schedule import Look
+from kiln.gate.run.side import BASELINE, CANDIDATE
+from kiln.gate.run.steps import Run, Step, Task
 
 NAME = "fixed-work"
 _WARM_UP = "warm-up"

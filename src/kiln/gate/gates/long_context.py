@@ -1,12 +1,12 @@
 """Gate 5: long prompts that share nothing, all at once, with no error and no preemption."""
 
 from kiln.formats.server_log import Check
-from kiln.gate import bench
 from kiln.gate.evidence import Evidence
 from kiln.gate.gates import preemption
-from kiln.gate.outcome import Outcome
-from kiln.gate.plan import Plan
-from kiln.gate.steps import Run, Task
+from kiln.gate.judge.outcome import Outcome
+from kiln.gate.measure import bench
+from kiln.gate.plan.model import Plan
+from kiln.gate.run.steps import Run, Task
 
 NAME = "long-context"
 _STEP = f"{NAME}/candidate"

@@ -1,7 +1,7 @@
 """The check that the replay and the long prompts share."""
 
 from kiln.formats.server_log import Check
-from kiln.gate.metrics import Gain
+from kiln.gate.measure.metrics import Gain
 
 
 def check(gain: Gain, is_vllm: bool) -> Check:

@@ -12,13 +12,13 @@ from typing import Any
 
 from kiln.errors import KilnError
 from kiln.formats.server_log import Check
-from kiln.gate.api import CHAT, Reply, in_streams, json_object
 from kiln.gate.evidence import Evidence
 from kiln.gate.gates import preemption
-from kiln.gate.json_lines import read_json_lines
-from kiln.gate.metrics import Gain
-from kiln.gate.outcome import Outcome
-from kiln.gate.steps import Run, Step, Task
+from kiln.gate.judge.outcome import Outcome
+from kiln.gate.measure.api import CHAT, Reply, in_streams, json_object
+from kiln.gate.measure.metrics import Gain
+from kiln.gate.plan.json_lines import read_json_lines
+from kiln.gate.run.steps import Run, Step, Task
 
 NAME = "replay"
 _STEP = f"{NAME}/candidate"

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from kiln.formats import server_log
 from kiln.formats.server_log import Check
-from kiln.gate.api import CHAT, Reply, json_object
 from kiln.gate.evidence import Evidence
-from kiln.gate.outcome import Outcome
-from kiln.gate.plan import Startup
-from kiln.gate.side import Side
-from kiln.gate.steps import LOG, Run, Step, Task
+from kiln.gate.judge.outcome import Outcome
+from kiln.gate.measure.api import CHAT, Reply, json_object
+from kiln.gate.plan.model import Startup
+from kiln.gate.run.side import Side
+from kiln.gate.run.steps import LOG, Run, Step, Task
 
 NAME = "startup"
 _STEP = f"{NAME}/candidate"

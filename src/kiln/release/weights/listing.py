@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from kiln.errors import KilnError
-from kiln.formats import shape
+from kiln.formats import schema
 from kiln.formats.launch import NOT_TEXT
-from kiln.formats.shape import Json
-from kiln.progress import note
+from kiln.formats.schema import Json
 from kiln.release.weights import survey
 from kiln.system import text, textfile
+from kiln.system.progress import note
 
 SCHEMA = 1
 _LARGEST_LIST = 16 * 2**20
@@ -46,7 +46,7 @@ class Listing:
 
     @staticmethod
     def from_json(files: object, what: str) -> "Listing":
-        listed = shape.typed(files, dict[str, File], what, closed=True)
+        listed = schema.typed(files, dict[str, File], what, closed=True)
         for name, file in listed.items():
             if NOT_TEXT.search(name) or {"", ".", ".."} & set(name.split("/")):
                 raise KilnError(
@@ -151,7 +151,9 @@ def load(path: Path) -> Listing:
         )
     written = textfile.decode(data, path)
     if written.lstrip().startswith("{"):
-        return Listing.from_json(shape.versioned(written.encode(), str(path), SCHEMA).get("files"), str(path))
+        return Listing.from_json(
+            schema.versioned(written.encode(), str(path), SCHEMA).get("files"), str(path)
+        )
     return Listing.from_json(_parse(written, path), str(path))
 
 

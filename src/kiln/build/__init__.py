@@ -1,0 +1,1 @@
+"""What builds an image: the pins, set-up, the flake, and the programs that its derivations run."""

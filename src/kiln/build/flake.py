@@ -1,0 +1,99 @@
+"""Set up, evaluate and build kiln's flake."""
+
+import hashlib
+import json
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from kiln.build import places, source
+from kiln.build.setup import nix, store
+from kiln.errors import UsageError
+from kiln.formats import schema
+from kiln.formats.target import DEFAULT
+from kiln.system.progress import say
+
+
+def summaries(folder: Path) -> dict[str, str]:
+    """Each Nix file's name, with the comment on its first line."""
+    lines = {
+        path.stem: path.read_text(encoding="utf-8-sig", errors="replace").partition("\n")[0]
+        for path in sorted(folder.glob("*.nix"))
+    }
+    return {name: line.lstrip("#").strip() if line.startswith("#") else "" for name, line in lines.items()}
+
+
+def _require(kind: str, name: str, known: Collection[str]) -> None:
+    if name not in known:
+        guess = schema.suggestion(name, known).replace("did", " Did", 1)
+        raise UsageError(f"there is no {kind} {name!r}.{guess} The {kind}s are {', '.join(known)}.")
+
+
+@dataclass(frozen=True)
+class Flake:
+    root: Path
+
+    @property
+    def url(self) -> str:
+        return f"path:{quote(str(self.root))}"
+
+    @property
+    def locks(self) -> list[Path]:
+        """The folders of locks that its images are built from, kiln's first."""
+        return [self.root / "nix/locks"]
+
+    def evaluate(self, attribute: str, function: str = "x: x") -> Any:
+        return nix.evaluate(f"{self.url}#{attribute}", "--apply", function)
+
+    def arms(self) -> list[str]:
+        return sorted(summaries(self.root / "overlays"))
+
+    def targets(self) -> list[str]:
+        return sorted(summaries(self.root / "targets"))
+
+    def require_target(self, target: str) -> None:
+        _require("target", target, self.targets())
+
+    def derivation(self, arm: str, part: str = "image", target: str = DEFAULT) -> str:
+        """The derivation of one attribute of an arm. `a+b` names a combination of arms."""
+        self.require_target(target)
+        for name in arm.split("+"):
+            _require("arm", name, self.arms())
+        if "stock" in arm.split("+") and arm != "stock":
+            raise UsageError("stock is upstream without the port, so it cannot be combined with another arm")
+        nix.ensure()
+        scope = f"(lib.forTarget {json.dumps(target)}).arm {json.dumps(arm)}"
+        self.prepare("lib", f"lib: [ ({scope}).image ]")
+        return str(self.evaluate("lib", f"lib: (({scope}).{part}).drvPath"))
+
+    def prepare(self, attribute: str, to_images: str) -> None:
+        """Evaluating an image that compiles csrc/ builds its plan, so its pins must be there first."""
+        planners = f"builtins.concatMap (image: image.planners or [ ]) (({to_images}) x)"
+        if found := self.evaluate(attribute, f"x: map (planner: planner.drvPath) ({planners})"):
+            self.realise(found)
+            say("finding what the changes under csrc/ need")
+
+    def realise(self, derivations: Sequence[str], link: Path | None = None) -> list[Path]:
+        store.provide(derivations, *self.locks)
+        root = ["--add-root", str(link), "--indirect"] if link else ["--no-gc-warning"]
+        nix.show(
+            "nix-store", "--realise", *derivations, *root, failure="the build failed; the cause is above"
+        )
+        return [Path(path) for path in nix.run("nix-store", "--query", "--outputs", *derivations).split()]
+
+    def set_up(self) -> None:
+        """Add every pinned file to the store, and keep them through garbage collection."""
+        nix.ensure()
+        roots = places.cache() / "roots"
+        roots.mkdir(exist_ok=True)
+        checkout = hashlib.sha256(bytes(places.flake())).hexdigest()[:12]
+        self.realise([self.evaluate("packages.x86_64-linux.inputs.drvPath")], roots / f"inputs-{checkout}")
+
+
+@contextmanager
+def opened() -> Iterator[Flake]:
+    with source.staged() as root:
+        yield Flake(root)

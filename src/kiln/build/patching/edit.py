@@ -1,0 +1,122 @@
+"""Edit one patch in an unpacked copy of what it applies to, and write it back."""
+
+import hashlib
+import re
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from kiln.build.patching import folder
+from kiln.build.patching.locate import locate
+from kiln.build.patching.model import Changed, File, is_compiled, over
+from kiln.build.patching.parse import normalise, parse
+from kiln.build.patching.pinned import Pinned
+from kiln.build.patching.write import diff
+from kiln.errors import KilnError
+from kiln.system.files import new_folder, write
+
+HEADER = "header.txt"
+_BASE = ".base"
+_LITTER = re.compile(r"(^|/)(__pycache__/|\.|#)|(~|\.(orig|rej|bak))$")
+
+
+def patches_before(patch: Path, series: Mapping[str, Sequence[Path]]) -> Sequence[Path]:
+    """What `patch` is written against: its place in the first arm that has it, or all of control."""
+    for paths in series.values():
+        if patch in paths:
+            return paths[: paths.index(patch)]
+    return series["control"]
+
+
+def open_tree(
+    tree: Path, pinned: Pinned, earlier: Sequence[Path], patch: Path, extra: Sequence[str] = ()
+) -> list[str]:
+    """Unpack vLLM, the `extra` packages and any that the patch changes. Returns the hunks with no place."""
+    if tree.exists():
+        raise KilnError(f"{tree} is already open; save it with `kiln patch save {patch.stem}`, or delete it")
+    base = applied(pinned, earlier)
+    header, changed, conflicts, tops = b"Why:\n\nDrop when:\n", dict(base), [], {"vllm", *extra}
+    if patch.exists():
+        parsed = parse(patch.name, patch.read_bytes())
+        placement = locate(parsed, over(base, pinned.read), pinned.search)
+        header, changed, conflicts = parsed.header, base | placement.files, placement.conflicts
+        tops |= {
+            path.partition("/")[0] for change in parsed.files for path in (change.path, change.source) if path
+        }
+    for top in extra:
+        if not _unpatched(pinned, changed, {top}):
+            raise KilnError(f"the image has no package {top}; give the name that Python imports, or csrc")
+    if any(is_compiled(top) or is_compiled(f"{top}/") for top in tops):
+        tops |= {"CMakeLists.txt", "cmake", "csrc"}
+    before = _unpatched(pinned, base, tops)
+    files = before | {path: file for path, file in changed.items() if path.partition("/")[0] in tops}
+    stamp = "\n".join([_stamp(before), *sorted(tops)])
+    with new_folder(tree) as partial:  # saving half a tree would lose most of the patch
+        folder.write(partial, files | {HEADER: File(header), _BASE: File(stamp.encode())})
+        (tree.parent / ".gitignore").write_text("*\n")
+    return conflicts
+
+
+def save_tree(tree: Path, pinned: Pinned, earlier: Sequence[Path], patch: Path) -> None:
+    """Write what the tree holds beyond the earlier patches to `patch`."""
+    if not (tree / _BASE).exists():
+        raise KilnError(f"{tree} is not open; run `kiln patch edit {patch.stem}` first")
+    stamp, *tops = (tree / _BASE).read_text().split("\n")
+    before = _unpatched(pinned, applied(pinned, earlier), set(tops))
+    if stamp != _stamp(before):
+        raise KilnError(
+            f"vLLM or an earlier patch has changed since {tree} was opened, and saving would undo that; "
+            f"move the folder aside, run `kiln patch edit {patch.stem}` and copy your changes over"
+        )
+    old = parse(patch.name, patch.read_bytes()).files if patch.exists() else ()
+    own = {change.path: change.source or change.path for change in old}
+    found = {path for path in folder.paths(tree) if path in own or not _LITTER.search(path)} - {HEADER}
+    if strays := sorted(path for path in found if path.partition("/")[0] not in tops and "/" in path):
+        raise KilnError(
+            f"{tree / strays[0]} is outside what was unpacked; move it away, or open the patch with "
+            f"`--with {strays[0].partition('/')[0]}`"
+        )
+    wanted = {path for path in found if path.partition("/")[0] in tops} | before.keys()
+    body = diff(before.get, {path: folder.read(tree, path) for path in wanted}, own)
+    if not body:
+        raise KilnError(f"{tree} holds no change; to drop a patch, take it out of its overlay and delete it")
+    header = normalise((tree / HEADER).read_bytes()).replace(b"\r\n", b"\n").strip()
+    if missing := missing_paragraphs(header):
+        raise KilnError(f"{tree / HEADER} needs a paragraph that starts with {missing[0]!r}")
+    data = header + b"\n\n" + body
+    parse(patch.name, data)  # a header may hold something that reads as a diff
+    write(patch, data)
+
+
+def missing_paragraphs(header: bytes) -> list[str]:
+    labels = ("Why:", "Drop when:")
+    return [label for label in labels if not re.search(rb"(?m)^%s *\n?\S" % label.encode(), header)]
+
+
+def applied(pinned: Pinned, patches: Sequence[Path]) -> Changed:
+    """What these patches change, wherever their lines have moved."""
+    changed: Changed = {}
+    for path in patches:
+        placement = locate(parse(path.name, path.read_bytes()), over(changed, pinned.read))
+        if placement.conflicts:
+            raise KilnError(
+                f"{path.name} comes first and conflicts ({placement.conflicts[0]}); "
+                f"mend it with `kiln patch edit {path.stem}`"
+            )
+        changed |= placement.files
+    return changed
+
+
+def _paths(pinned: Pinned, changed: Changed, tops: set[str]) -> set[str]:
+    upstream = {path for top in tops for path in [*pinned.under(top)] or [top]}
+    return upstream | {path for path in changed if path.partition("/")[0] in tops}
+
+
+def _unpatched(pinned: Pinned, base: Changed, tops: set[str]) -> dict[str, File]:
+    read = over(base, pinned.read)
+    return {path: file for path in sorted(_paths(pinned, base, tops)) if (file := read(path))}
+
+
+def _stamp(files: Mapping[str, File]) -> str:
+    sums = [(path, file.mode, zlib.crc32(file.data)) for path, file in files.items()]
+    return hashlib.sha256(repr(sums).encode()).hexdigest()

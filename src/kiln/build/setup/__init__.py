@@ -1,0 +1,1 @@
+"""Set up a host: Nix, the pinned files in its store, and the pinned programs."""

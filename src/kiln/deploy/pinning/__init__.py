@@ -1,0 +1,1 @@
+"""Choosing the release that a channel should run: pinning it, and rolling it back."""

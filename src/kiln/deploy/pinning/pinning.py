@@ -1,0 +1,206 @@
+"""Pinning a channel, and changing its settings. The registry is asked before the ledger is locked."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from kiln.deploy import render
+from kiln.deploy.pinning import pin_warnings
+from kiln.errors import KilnError, UsageError
+from kiln.formats.launch import Launch
+from kiln.formats.schema import Json
+from kiln.release.ledger import gpus, ledger_file, site
+from kiln.release.ledger.admission import admit, keep, require_same_signer
+from kiln.release.ledger.channel import Channel
+from kiln.release.ledger.entries import Entry, GateEntry, Policy, PolicyEntry, SiteEntry, WeightsEntry, author
+from kiln.release.oci.bundle import Bundle
+from kiln.release.oci.image import Image
+from kiln.release.oci.names import Reference, check_channel
+from kiln.release.verify import verify
+from kiln.release.weights.listing import Listing
+from kiln.system.progress import note
+
+Approval = Callable[[Channel, Image], Json]
+# The name on the node of an image that came in a bundle. Nothing is ever pulled from there.
+BUNDLED = "localhost/kiln"
+
+
+def pin(
+    path: Path,
+    name: str,
+    reference: Reference | Path,
+    *,
+    reason: str = "",
+    by: str | None = None,
+    launch: Launch | None = None,
+    plain_http: bool = False,
+    approve: Approval | None = None,
+    weights: Listing | None = None,
+    keep_weights: bool = True,
+) -> Entry:
+    """Point a channel at an image or a bundle. `approve` may refuse it, or returns the evidence to store."""
+    by, seen = by or author(), ledger_file.read(path).get(check_channel(name))
+    for warning in seen.warnings:
+        note(f"warning: {warning}")
+    # What cannot be rendered, such as --port=http, could be neither deployed nor rolled back to.
+    render.rendered(render.Service(name, Reference(BUNDLED), launch or Launch()))
+    image = (
+        whole_bundle(reference) if isinstance(reference, Path) else Image.in_registry(reference, plain_http)
+    )
+    signer = admit(seen, image)
+    if isinstance(reference, Reference):
+        try:
+            keep(image)
+        except KilnError as error:
+            raise KilnError(
+                f"{error}. A pinned image must be tagged, or garbage collection may take it; "
+                f"`kiln push {image.name} REPO` copies it to a repository of your own"
+            ) from error
+    with ledger_file.updating(path) as book:
+        channel = book.get(name)
+        require_same_signer(seen, channel)
+        current, launch = channel.current, inherit(launch or Launch(), channel.current)
+        kept = _weights_kept(current, launch) if keep_weights else None
+        entry = replace(
+            _describe(image, reference, launch),
+            time=channel.next_time(),
+            channel=name,
+            by=by,
+            reason=reason,
+            signer=signer,
+            evidence=approve(channel, image) if approve else None,
+            weights=weights.digest if weights else kept,
+        )
+        known = channel.weights.get(weights.digest) if weights else None
+        if weights and (known is None or (weights.has_sizes and not known.has_sizes)):
+            book.add(WeightsEntry(entry.time, name, by, reason, weights))
+        if current and _says_nothing_new(entry, current) and not channel.dispute:
+            note(
+                f"{name} is at this release already"
+                + ("." if book.added else ", so the ledger is unchanged.")
+            )
+            return current
+        for remark in pin_warnings.on_pin(entry, seen, path):
+            note(remark)
+        book.add(entry)
+    return entry
+
+
+def _weights_kept(current: Entry | None, launch: Launch) -> str | None:
+    """A list of weights belongs to its model and revision."""
+    if current and (current.launch.model, current.launch.revision) == (launch.model, launch.revision):
+        return current.weights
+    return None
+
+
+def whole_bundle(path: Path) -> Image:
+    """The image in a bundle, with every byte checked."""
+    bundle = Bundle(path)
+    if bundle.omitted:
+        raise KilnError(
+            f"{path} holds only what {bundle.base} lacks, and with no registry a node needs all of an image; "
+            "export it without --base"
+        )
+    note(f"verifying {path}")
+    image = Image(bundle, bundle.digest)
+    verify(image)
+    return image
+
+
+def _describe(image: Image, source: Reference | Path, launch: Launch) -> Entry:
+    record = image.record
+    entry = Entry(
+        time="",
+        action="pin",
+        channel="",
+        by="",
+        reason="",
+        image=Reference(BUNDLED if isinstance(source, Path) else source.repository, image.digest),
+        launch=launch,
+        record=image.record_digest,
+        marlin=record["marlin"]["sha256"] if record else None,
+        arm=record["arm"] if record else None,
+        gpus=gpus.to_store(record, launch),
+    )
+    if isinstance(source, Reference):
+        return replace(entry, tag=None if source.digest else source.tag)
+    assert image.manifest.config is not None
+    return replace(entry, bundle={"file": str(source.absolute()), "config": image.manifest.config.digest})
+
+
+def set_policy(
+    path: Path,
+    name: str,
+    change: Callable[[Policy], Policy],
+    *,
+    reason: str = "",
+    by: str | None = None,
+    names_signer: bool = False,
+) -> Channel:
+    by = by or author()
+    with ledger_file.updating(path) as book:
+        channel = book.get(name)
+        policy = change(channel.policy)
+        changes = [key for key in ("signer", "gates") if getattr(policy, key) != getattr(channel.policy, key)]
+        if names_signer and channel.policy_in_doubt and "signer" not in changes:
+            changes.append("signer")
+        if changes and not channel.history:
+            note(f"{name} is a new channel in {path}")
+        if changes:
+            book.add(PolicyEntry(channel.next_time(), name, by, reason, policy, changes=tuple(changes)))
+    return book.get(name)
+
+
+def set_site(path: Path, name: str, settings: Json, *, reason: str = "", by: str | None = None) -> Channel:
+    """Store these settings, and keep the others. None unsets one."""
+    site.refuse_secrets(site.check(settings))
+    by = by or author()
+    with ledger_file.updating(path) as book:
+        channel = book.get(name)
+        changes = {key: value for key, value in settings.items() if value != getattr(channel.site, key)}
+        after = replace(channel.site, **changes)
+        for key in after.misfits():
+            mend = "" if key in settings else f"; add --unset {site.flag(key)[2:]}"
+            raise UsageError(after.refusal(key) + mend)
+        after.check_patch()
+        if after.patch:  # now, and not in the hour of a rollback
+            render.rendered(render.Service(name, Reference(BUNDLED), Launch(), site=after))
+        if not channel.history:
+            note(f"{name} is a new channel in {path}")
+        if changes:
+            book.add(SiteEntry(channel.next_time(), name, by, reason, changes))
+    return book.get(name)
+
+
+def note_gate(
+    path: Path,
+    name: str,
+    *,
+    candidate: str,
+    control: str | None,
+    evidence: str,
+    passed: bool,
+    reason: str = "",
+    by: str | None = None,
+) -> None:
+    """Record the outcome of a gate run. No pin moves."""
+    by = by or author()
+    with ledger_file.updating(path) as book:
+        book.add(
+            GateEntry(book.get(name).next_time(), name, by, reason, candidate, control, evidence, passed)
+        )
+
+
+def inherit(launch: Launch, current: Entry | None) -> Launch:
+    """Keep the channel's model unless another is named. A revision belongs to its model."""
+    if current is None or launch.model not in (None, current.launch.model):
+        return launch
+    return replace(launch, model=current.launch.model, revision=launch.revision or current.launch.revision)
+
+
+def _says_nothing_new(entry: Entry, current: Entry) -> bool:
+    same = all(
+        getattr(entry, key) == getattr(current, key)
+        for key in ("image", "launch", "record", "signer", "weights", "gpus", "bundle")
+    )
+    return same and entry.evidence in (None, current.evidence)

@@ -1,0 +1,44 @@
+"""The user's files, read before anything is stopped: a bad line must not come to light hours into a run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from kiln.errors import KilnError
+from kiln.gate.evidence import json_digest
+from kiln.gate.gates import accuracy, command, replay
+from kiln.gate.plan.model import Plan
+from kiln.gate.run.launchers.base import Launcher
+from kiln.gate.run.side import numeric_differences
+
+
+@dataclass(frozen=True)
+class Inputs:
+    digests: dict[str, str] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)  # of questions or calls, by the gate that needs them
+
+
+def read(plan: Plan, gates: Sequence[str], launcher: Launcher, channel: str) -> Inputs:
+    folder, found = launcher.shell.folder, Inputs()
+
+    def require(value: str, key: str, gate: str, why: str = "") -> str:
+        if not value.strip():
+            raise KilnError(
+                f"the {gate} gate needs {key} in the plan{why}; `kiln gate --print-plan` shows every key, "
+                f"and `kiln policy {channel} --gates` sets the gates that are demanded"
+            )
+        return value
+
+    differences = numeric_differences(launcher.baseline, launcher.candidate, plan.accuracy.neutral_patches)
+    if accuracy.NAME in gates and differences:
+        why = f", as the candidate may compute other numbers ({differences[0]})"
+        path = folder / require(plan.accuracy.questions, "accuracy.questions", accuracy.NAME, why)
+        questions = accuracy.read_questions(path, plan.accuracy.limit)
+        found.digests["questions"] = json_digest([[each.text, each.expected] for each in questions])
+        found.counts[accuracy.NAME] = len(questions)
+    if replay.NAME in gates:
+        calls = replay.read_calls(folder / require(plan.replay.calls, "replay.calls", replay.NAME))
+        found.digests["calls"] = json_digest([json_digest([call.route, call.body]) for call in calls])
+        found.counts[replay.NAME] = len(calls)
+    if command.NAME in gates:
+        require(plan.command.run, "command.run", command.NAME)
+    return found

@@ -1,0 +1,1 @@
+"""Carrying out a plan: starting and stopping servers, and bringing production back."""

@@ -1,0 +1,63 @@
+"""Runs every outside command of a gate run, and keeps its command line."""
+
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kiln.formats.secrets import mask, mask_json
+from kiln.release.ledger.entries import now
+from kiln.system import programs
+from kiln.system.programs import Finished
+
+
+def ending(finished: Finished) -> str:
+    """How a command ended, fit for evidence and messages."""
+    return mask(finished.describe())[:1000]
+
+
+@dataclass
+class Shell:
+    folder: Path  # where commands run
+    journal: Path | None = None
+    # Told of each command's process group as it starts and ends, so that a crash leaves none behind.
+    watch: Callable[[int, bool], None] = field(default=lambda group, running: None)
+
+    def run(
+        self,
+        command: str | Sequence[str],
+        *,
+        timeout: float | None,
+        env: Mapping[str, str] | None = None,
+        pipe: bool = False,
+        record: bool = True,
+    ) -> Finished:
+        """Run a shell line or an argument list, with its two outputs merged.
+
+        Output goes to a file unless `pipe` is set: a server that a start command leaves
+        behind would hold a pipe open for ever, and be killed by its closing.
+        """
+        if record and self.journal:
+            entry = {"time": now(), "command": command, "env": dict(env or {})}
+            with self.journal.open("a", encoding="utf-8") as file:
+                file.write(json.dumps(mask_json(entry)) + "\n")
+        groups = []
+
+        def began(group: int) -> None:
+            groups.append(group)
+            self.watch(group, True)
+
+        try:
+            return programs.run(
+                ["/bin/sh", "-c", command] if isinstance(command, str) else command,
+                timeout=timeout,
+                cwd=self.folder,
+                env={**os.environ, **(env or {})},
+                output="merged" if pipe else "file",
+                own_group=True,
+                on_start=began,
+            )
+        finally:
+            for group in groups:
+                self.watch(group, False)

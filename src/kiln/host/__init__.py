@@ -1,1 +1,0 @@
-"""What kiln does on the host: set up Nix, fill the store, run builds, and find pinned programs."""

@@ -1,0 +1,1 @@
+"""The ledger: which release each channel is pinned to, and its history."""

@@ -1,1 +1,0 @@
-"""What runs inside the image: its entry point and kiln-doctor."""

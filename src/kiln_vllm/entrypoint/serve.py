@@ -1,0 +1,113 @@
+"""The image's entry point: `vllm serve` with the arm's profile, then the container's arguments."""
+
+import os
+import signal
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from kiln.errors import KilnError, UsageError
+from kiln.formats.flags import Flags
+from kiln.formats.server_log import PRECOMPILING_PATCH
+from kiln.system.text import printable_lines
+from kiln_vllm import facts, strict
+from kiln_vllm.checkpoint.serving import Serving
+from kiln_vllm.checkpoint.verdict import require_servable
+from kiln_vllm.entrypoint import arguments, caches, compat, invocation, quick_start
+from kiln_vllm.environment import LIBRARY_FOLDERS, cache_key, image_environment
+
+
+def environment(image: facts.Facts, given: Mapping[str, str]) -> dict[str, str]:
+    """A variable that the container was given wins, as its flags do."""
+    environ = {**image_environment(image.image_id), **image.env, **given}
+    if strict.is_on(environ):
+        if PRECOMPILING_PATCH not in image.patches:
+            raise UsageError(
+                f"{strict.SWITCH}=1 needs precompiled kernels; this image lacks {PRECOMPILING_PATCH}.patch"
+            )
+        environ = strict.IMPLIED | environ
+    # A site's own LD_LIBRARY_PATH goes first, but must not hide the driver or CUDA.
+    folders = [*filter(None, environ["LD_LIBRARY_PATH"].split(":")), *LIBRARY_FOLDERS]
+    return compat.applied({**environ, "LD_LIBRARY_PATH": ":".join(folders)})
+
+
+def request(image: facts.Facts, user: Sequence[str]) -> Flags:
+    """What the server is asked for."""
+    words = invocation.server_arguments(user)
+    if not words:
+        raise UsageError("name the model, as in `docker run -v /srv/glm:/model:ro IMAGE /model [FLAGS]`")
+    asked = arguments.resolve(image.args, words)
+    if asked.model and asked.model.startswith(("/", "./")) and not os.access(asked.model, os.R_OK):
+        raise UsageError(
+            f"user {os.getuid()} finds no readable model at {asked.model} in the container; "
+            f"mount it, as in `-v /srv/glm:{asked.model}:ro`"
+        )
+    return asked
+
+
+def notes(model: str | None, environ: Mapping[str, str]) -> list[str]:
+    """The likely cause, said before vLLM's traceback. vLLM may still find a way, so none is fatal."""
+    found = []
+    folders = [*environ["LD_LIBRARY_PATH"].split(":"), "/usr/lib"]
+    if not any(Path(folder, "libcuda.so.1").exists() for folder in folders):
+        found.append("no NVIDIA driver is in the usual folders; `kiln-doctor` says how to add it")
+    elif compat.is_in_use(environ):
+        found.append(f"using the forward-compatibility libraries in {folders[0]}")
+    elif compat.is_asked_for(environ):
+        found.append(f"the host's driver is used as it is; it has no need of {compat.SWITCH}")
+    if environ["HF_HUB_OFFLINE"] == "1" and model and not Path(model).exists():
+        found.append(
+            f"{model} is neither a folder nor a program, and downloads are off: "
+            f"unless it is under {environ['HF_HOME']}, set HF_HUB_OFFLINE=0"
+        )
+    return found
+
+
+def _say(message: object) -> None:
+    print(f"kiln: {printable_lines(message)}", file=sys.stderr, flush=True)
+
+
+def _server_command(image: facts.Facts, asked: Flags, environ: Mapping[str, str]) -> list[str]:
+    compat.require_driver(environ)
+    caches.prepare(image.image_id, environ)
+    caches.require_shared_memory(asked.offloaded_gib)
+    if asked.model:
+        require_servable(asked.model, Serving(asked, image.marlin_types), environ)
+    _say(f"arm {image.arm}, cache key {cache_key(image.image_id)}, target {image.target.name}")
+    for line in notes(asked.model, environ):
+        _say(line)
+    return ["vllm", "serve", *arguments.words(asked)]
+
+
+def main(user: Sequence[str] | None = None) -> int:
+    user = sys.argv[1:] if user is None else user
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        image = facts.read()
+        environ = environment(image, os.environ)
+        if argv := invocation.other_command(user, environ["PATH"]):
+            with suppress(KilnError):  # a shell is how one finds out why the caches fail
+                caches.prepare(image.image_id, environ)
+            if argv[0] == "vllm" and not compat.driver_version(environ):
+                # With no platform at all, vLLM cannot even print its help or `collect-env`.
+                environ.setdefault("VLLM_TARGET_DEVICE", "cpu")
+        else:
+            asked = request(image, user)
+            environ = quick_start.defaults(image, asked) | environ
+            argv = _server_command(image, asked, environ)
+        # Python ignores these, and a program would inherit that.
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(number, signal.SIG_DFL)
+        try:
+            # The program takes this process's place, so the signals that tini passes on reach it.
+            os.execvpe(argv[0], argv, environ)
+        except OSError as error:
+            raise KilnError(f"cannot start {argv[0]}: {error.strerror}; keep /usr/bin on PATH") from error
+    except KilnError as error:
+        _say(error)
+        return error.status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

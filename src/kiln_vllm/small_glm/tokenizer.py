@@ -1,0 +1,68 @@
+"""A byte-level tokenizer of made-up words, with GLM's tags for turns, thinking and tool calls."""
+
+import json
+from collections.abc import Iterator
+from itertools import islice, product
+from pathlib import Path
+from string import ascii_lowercase
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from kiln_vllm.small_glm.design import CONTEXT
+
+STOP_TOKENS = ["<|endoftext|>", "<|user|>", "<|observation|>"]
+CONTROL_TOKENS = [*STOP_TOKENS, "<|system|>", "<|assistant|>", "[gMASK]", "<sop>"]
+# As in GLM, these are not special tokens: they survive decoding, so that the parsers see them.
+TAGS = [f"<{slash}{name}>" for name in ("think", "tool_call", "arg_key", "arg_value") for slash in ("", "/")]
+
+BYTES = sorted(pre_tokenizers.ByteLevel.alphabet())
+SPACE = "Ġ"  # a space, in the byte-level alphabet
+
+CHAT_TEMPLATE = """\
+[gMASK]<sop>
+{%- if enable_thinking is not defined or enable_thinking -%}
+  <|system|>Reasoning Effort: {{ "High" if reasoning_effort == "high" else "Max" }}
+{%- endif %}
+{%- if tools %}<|system|>Tools: {{ tools | tojson }}{% endif %}
+{%- for message in messages %}
+  {%- if message.role == "tool" %}<|observation|>{% else %}<|{{ message.role }}|>{% endif %}
+  {{- message.content or "" }}
+  {%- for call in message.tool_calls or [] %}<tool_call>{{ call.function.name }}
+    {%- for key, value in call.function.arguments.items() -%}
+      <arg_key>{{ key }}</arg_key><arg_value>{{ value if value is string else value | tojson }}</arg_value>
+    {%- endfor %}</tool_call>
+  {%- endfor %}
+{%- endfor %}
+{%- if add_generation_prompt %}<|assistant|><think>
+  {%- if enable_thinking is defined and not enable_thinking %}</think>{% endif %}
+{%- endif %}"""
+
+
+def words() -> Iterator[str]:
+    """Every string of letters, shortest first, so that each is an earlier token plus one letter."""
+    for length in range(2, 5):
+        for letters in product(SPACE + ascii_lowercase, *[ascii_lowercase] * (length - 1)):
+            yield "".join(letters)
+
+
+def build_tokenizer(size: int) -> Tokenizer:
+    merged = list(islice(words(), size - len(BYTES) - len(CONTROL_TOKENS) - len(TAGS)))
+    vocabulary = {token: number for number, token in enumerate(BYTES + merged)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [(word[:-1], word[-1]) for word in merged]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(CONTROL_TOKENS)
+    tokenizer.add_tokens(TAGS)
+    return tokenizer
+
+
+def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": STOP_TOKENS[0],
+        "pad_token": STOP_TOKENS[0],
+        "model_max_length": CONTEXT,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
+    (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE)

@@ -1,0 +1,1 @@
+"""kiln's tests. docs/testing.md says which folder runs where."""

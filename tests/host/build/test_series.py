@@ -1,0 +1,22 @@
+"""The checkout's own series, against the wheel that it pins."""
+
+import pytest
+
+from kiln.build import patches, places
+from kiln.build.patching import edit, report
+from kiln.build.patching.parse import parse
+
+PATCHES = sorted((places.flake() / "patches").glob("*.patch"))
+
+
+def test_every_patch_is_in_an_arm_and_applies(flake):
+    series = {
+        f"{target} {arm}": own for target in flake.targets() for arm, own in patches.series(target).items()
+    }
+    verdicts = report.report(series, patches.pinned(places.locks()))
+    assert {verdict.patch: verdict.builds for verdict in verdicts} == {path.name: True for path in PATCHES}
+
+
+@pytest.mark.parametrize("path", PATCHES, ids=lambda path: path.stem)
+def test_the_header_says_why_and_when_to_drop_it(path):
+    assert edit.missing_paragraphs(parse(path.name, path.read_bytes()).header) == []

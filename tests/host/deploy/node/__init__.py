@@ -1,0 +1,218 @@
+"""A GPU node with no GPU: a real podman of its own, a real registry, and llama.cpp as the server.
+
+The images are a few kB and borrow their programs from the host. podman is set up only through its own
+configuration files, so kiln calls it as it would anywhere. slirp4netns publishes ports without touching
+the machine's firewall.
+"""
+
+import http.client
+import json
+import os
+import shutil
+import signal
+import ssl
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import kiln as package
+from kiln.build import places
+from kiln.build.setup import tools
+from tests.host.support import small_chat_model
+from tests.host.support.registry import Registry, free_port
+from tests.support import oci
+from tests.support.commands import kiln
+
+HERE = Path(__file__).parent
+PYTHON = Path(sys.executable).resolve()
+LIMITS = ["nofile=4096:4096", "nproc=4096:4096"]  # podman's own are above what a confined CI host may grant
+
+
+def wait_for(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return found
+
+
+def finish(process):
+    out, err = process.communicate(timeout=600)
+    assert "Traceback" not in err, err
+    return process.returncode, out + err
+
+
+class Node:
+    def __init__(self, folder, registry):
+        self.folder, self.registry, self.port = folder, registry, free_port()
+        self.ledger, self.model = folder / "releases.jsonl", folder / "the $model"
+        self.model.mkdir()
+        source = small_chat_model.prepare(places.cache() / "test-models" / small_chat_model.REVISION)
+        for name in ("model.gguf", "config.json"):
+            shutil.copy(source / name, self.model)
+        for name in ("site", "tmp"):
+            (folder / name).mkdir()
+        server = tools.find("llama-server")
+        shutil.copy(HERE / "vllm.py", folder / "site/vllm")
+        (folder / "site/vllm").chmod(0o755)
+        (folder / "site/llama-server").write_text(str(server))
+        borrowed = {
+            "/lib",
+            "/lib64",
+            "/usr/lib",
+            f"{sys.base_prefix}/lib",
+            str(PYTHON),
+            str(server.parents[1]),
+        }
+        self.volumes = [f"{folder}/site:/site:ro", *(f"{path}:{path}:ro" for path in sorted(borrowed))]
+        self.volumes.append(f"{Path('/bin/sh').resolve()}:/bin/sh:ro")  # for the health check
+        self.environment = {
+            "KILN_LEDGER": str(self.ledger),
+            "TMPDIR": str(folder / "tmp"),
+            "PYTHONPATH": f"{Path(package.__file__).parents[1]}:{HERE.parents[3]}",
+            **registry.environment,
+            **self._configure(),
+        }
+
+    def _configure(self):
+        folder = self.folder
+        texts = {
+            "CONTAINERS_CONF": f"""
+                [containers]
+                netns = "slirp4netns"
+                http_proxy = false
+                default_ulimits = {json.dumps(LIMITS)}
+                volumes = {json.dumps(self.volumes)}
+                [engine]
+                runtime = "runc"
+                cgroup_manager = "cgroupfs"
+                exit_command_delay = 1
+                events_logger = "file"
+                tmp_dir = "{folder}/libpod"
+                [network]
+                network_config_dir = "{folder}/networks"
+            """,
+            "CONTAINERS_STORAGE_CONF": f"""
+                [storage]
+                driver = "vfs"
+                graphroot = "{folder}/root"
+                rootless_storage_path = "{folder}/root"
+                runroot = "{folder}/run"
+            """,
+            "CONTAINERS_REGISTRIES_CONF": f"""
+                [[registry]]
+                location = "{self.registry.host}"
+                insecure = true
+            """,
+        }
+        for name, text in texts.items():
+            (folder / name).write_text(text)
+        return {name: str(folder / name) for name in texts}
+
+    def podman(self, *words, check=True):
+        done = subprocess.run(
+            ["podman", *map(str, words)], env=os.environ | self.environment, capture_output=True, text=True
+        )
+        assert not check or done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    def layout(self, name, flags=""):
+        """A release whose server says `name` when asked what it is."""
+        top = {
+            "/flags": f"--tags {name} {flags}".encode(),
+            "/usr/bin/vllm": "/site/vllm",
+            "/usr/bin/python3": str(PYTHON),
+        }
+        return oci.make_layout(self.folder / "layouts" / name, name, on_top=top)
+
+    def push(self, name, flags=""):
+        return kiln("push", self.layout(name, flags), f"{self.registry.host}/glm").last_line
+
+    def store_site(self, *more, runtime="podman"):
+        place = ["--port", self.port, "--model-volume", self.model, "--cache-volume", "kernels"]
+        kiln("site", "prod", "--format", runtime, "--gpus=0", "--load-timeout=240", *place, *more)
+
+    def release(self, name, *pin, flags=""):
+        image = self.push(name, flags)
+        kiln("pin", "prod", image, "--model=small", *pin)
+        return image
+
+    def request(self, route, body=None, *, key=None, certificate=None):
+        """The status and the JSON; (0, None) if nothing answers."""
+        if certificate:
+            context = ssl.create_default_context(cafile=certificate)
+            connection = http.client.HTTPSConnection("127.0.0.1", self.port, timeout=240, context=context)
+        else:
+            connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=240)
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        try:
+            connection.request("POST" if body else "GET", route, body and json.dumps(body), headers)
+            response = connection.getresponse()
+            return response.status, json.load(response)
+        except (OSError, http.client.HTTPException):
+            return 0, None
+        finally:
+            connection.close()
+
+    def stream(self, tokens):
+        """A completion that the server has begun. Closing it cancels it."""
+        body = {"prompt": "Once upon a time", "max_tokens": tokens, "ignore_eos": True, "stream": True}
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=240)
+        connection.request("POST", "/v1/completions", json.dumps(body), {"Connection": "close"})
+        response = connection.getresponse()
+        assert response.readline().startswith(b"data:")
+        if connection.sock:
+            connection.sock.close()  # the response keeps the socket open for itself
+        return response
+
+    def serving(self):
+        """The release that answers at the site's address, by the server's own word."""
+        status, models = self.request("/v1/models")
+        return models["data"][0]["tags"][0] if status == 200 else None
+
+    def containers(self):
+        listed = json.loads(self.podman("ps", "--all", "--format=json"))
+        return {item["Names"][0]: item["State"] for item in listed}
+
+    def launch(self, *words, module="kiln"):
+        return subprocess.Popen(
+            [sys.executable, "-m", module, *map(str, words)],
+            env=os.environ | self.environment,
+            start_new_session=True,
+            # A shell makes its background jobs ignore Ctrl-C, and these tests may be one.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    @contextmanager
+    def docker_api(self):
+        """podman's Docker-compatible service. Yields its URL."""
+        socket = self.folder / "api.sock"
+        command = ["podman", "system", "service", "--time=0", f"unix://{socket}"]
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        with subprocess.Popen(command, env=os.environ | self.environment, **quiet) as service:
+            try:
+                wait_for(socket.exists)
+                yield f"unix://{socket}"
+            finally:
+                service.kill()
+
+
+@contextmanager
+def opened():
+    # A socket's path may be only about a hundred bytes long.
+    # A container's exit starts a podman of its own, which may still write there as the folder is removed.
+    with tempfile.TemporaryDirectory(prefix="kiln-", dir="/var/tmp", ignore_cleanup_errors=True) as scratch:
+        folder = Path(scratch)
+        with Registry(folder / "registry") as registry:
+            node = Node(folder, registry)
+            try:
+                yield node
+            finally:
+                node.podman("rm", "--all", "--force", "--time=0", check=False)
+                node.podman("rmi", "--all", "--force", check=False)

@@ -1,0 +1,85 @@
+"""The real docker and docker-compose clients, against podman's Docker-compatible service; and a kit."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from kiln.build.setup import tools
+from tests.host.deploy.node import LIMITS
+from tests.host.deploy.node.fixtures import *  # noqa: F403
+from tests.support.commands import kiln, refused, report
+
+KIT_STEPS = """
+    kiln() { "$PYTHON" -S kit/kiln "$@"; }
+    kiln site prod --format podman --gpus 0 --port "$PORT" --model-volume "$MODEL"
+    kiln weights "$MODEL" > sums
+    kiln pin prod A.tar --model small --weights sums
+    kiln deploy prod
+    kiln pin prod B.tar
+    kiln deploy prod
+    rm A.tar
+    kiln rollback prod --deploy
+    kiln status prod --live
+"""
+
+
+@pytest.mark.parametrize("runtime", ["docker", "compose"])
+def test_another_hosts_engine_deploys_undoes_and_rolls_back(node, runtime, monkeypatch):
+    folders = [tools.find(name).parent for name in ("docker", "docker-compose")]
+    monkeypatch.setenv("PATH", ":".join([*map(str, folders), os.environ["PATH"]]))
+    # This host grants neither unlimited locked memory nor a bridge, so the site's own settings say so.
+    limits = [*LIMITS, "memlock=65536:65536"]
+    own = {
+        "network_mode": "slirp4netns",
+        "ulimits": {limit.partition("=")[0]: int(limit.rpartition(":")[2]) for limit in limits},
+        "environment": {"SITES_OWN": "1"},
+    }
+    (node.folder / "patch.json").write_text(json.dumps({"services": {"vllm": own}}))
+    words = ["--network=slirp4netns", "--env=SITES_OWN=1", *(f"--ulimit={limit}" for limit in limits)]
+    more = f"--extra-args={shlex.join(words)}" if runtime == "docker" else f"--patch={node.folder}/patch.json"
+    with node.docker_api() as url:
+        node.store_site("--host", url, more, runtime=runtime)
+        a = node.release("A", "--weights", node.model, "--env", "NOTE=$HOME ${X:-y}")
+        kiln("deploy", "prod")
+
+        node.release("B", flags="--no-such-flag")
+        assert "invalid argument: --no-such-flag" in refused("deploy", "prod")
+        assert (node.serving(), report("status", "prod", "--live")["image"]) == ("A", a)
+
+        kiln("export", node.layout("C"), node.folder / "C.tar")
+        kiln("pin", "prod", node.folder / "C.tar")
+        kiln("deploy", "prod")
+        assert node.serving() == "C"
+
+        node.registry.stop()
+        node.podman("image", "prune", "--all", "--force")
+        kiln("rollback", "prod", "--offline", "--deploy")
+        assert node.serving() == "A"
+        assert report("status", "prod", "--live")["live"]["differences"] == []
+
+
+def test_a_kit_deploys_bundles_and_rolls_back_with_no_registry(node):
+    for name in "AB":
+        kiln("export", node.layout(name), node.folder / f"{name}.tar")
+    kiln("kit", node.folder / "kit", "--python", "{}.{}".format(*sys.version_info))
+    node.registry.stop()
+    # -S hides every installed package. Anything bound for another host would go to this dead proxy.
+    bare = {name: value for name, value in node.environment.items() if name != "PYTHONPATH"}
+    bare |= dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY"), "http://127.0.0.1:1")
+    bare |= {
+        "PATH": "/usr/sbin:/usr/bin:/bin",
+        "HOME": str(node.folder),
+        "PYTHON": str(Path(sys.executable).resolve()),
+    }
+    bare |= {"PORT": str(node.port), "MODEL": str(node.model)}
+    done = subprocess.run(
+        ["sh", "-ec", KIT_STEPS], cwd=node.folder, env=bare, capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stderr
+    assert node.serving() == "A"
+    assert "what runs is the pinned release" in done.stdout

@@ -1,0 +1,44 @@
+"""What `kiln pin` says of arguments that would fail only once the old server has been stopped."""
+
+import pytest
+
+from tests.support import oci
+from tests.support.commands import kiln, refused, report
+
+
+@pytest.fixture
+def bundle(tmp_path, monkeypatch):
+    monkeypatch.setenv("KILN_LEDGER", str(tmp_path / "releases.jsonl"))
+    return report("export", oci.make_layout(tmp_path / "layout"), tmp_path / "glm.tar")["file"]
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("--max-modle-len 8192", "did you mean --max-model-len?"),
+        ("--seed", "--seed needs a value"),
+        ("--host 127.0.0.1", "no client outside"),
+        ("--config /model/site.yaml", "cannot read /model/site.yaml"),
+        ("zai-org/GLM-5.2", "mounts and checks only /model"),
+    ],
+)
+def test_a_doubtful_argument_is_named(bundle, words, said):
+    assert said in kiln("pin", "prod", bundle, f"--serve-args={words}").err
+
+
+def test_sound_arguments_get_no_warning_and_may_come_in_parts(bundle):
+    parts = ["--serve-args=/model/nvfp4 -tp 4 --host 0.0.0.0", "--serve-args=-cc.mode=3"]
+    assert "warning" not in kiln("pin", "prod", bundle, *parts).err
+    assert report("status", "prod")["args"] == ["/model/nvfp4", "-tp", "4", "--host", "0.0.0.0", "-cc.mode=3"]
+
+
+def test_what_could_not_be_deployed_is_not_pinned(bundle):
+    assert "--port takes a whole number" in refused(
+        "pin", "prod", bundle, "--serve-args=--port http", status=2
+    )
+    assert report("status") == []
+
+
+def test_a_channel_that_is_in_no_registry_cannot_be_gated(bundle):
+    kiln("pin", "prod", bundle)
+    assert "the gates need a registry" in refused("gate", "prod", "127.0.0.1:1/glm:1")
