@@ -18,6 +18,7 @@ from kiln.gate.plan import plan_file
 from kiln.gate.report import page
 from kiln.gate.run import runner
 from kiln.release.oci.names import Reference
+from kiln.release.weights import listing
 from kiln.system.text import printable, table
 
 GROUP = "gate"
@@ -47,6 +48,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--estimate", action="store_true", help="say how long production would be down, and do no more"
     )
     _options.add_launch(parser)
+    parser.add_argument(
+        "--weights",
+        type=Path,
+        metavar="FOLDER_OR_LIST",
+        help="the checkpoint, or its list (default: the channel's, if the model and revision stay)",
+    )
     _options.add_authorship(parser)
     _options.add_reading(parser)
 
@@ -60,6 +67,7 @@ def run(args: argparse.Namespace) -> int:
         args.model_revision,
         args.serve_args,
         args.env,
+        args.weights,
     )
     if (args.print_plan or args.recompute) and any(of_a_run):
         raise UsageError(
@@ -82,6 +90,7 @@ def run(args: argparse.Namespace) -> int:
         root=args.evidence,
         launch=_options.launch(args),
         plain_http=args.plain_http,
+        weights=listing.load(args.weights) if args.weights else None,
     )
     if args.estimate:
         estimate = runner.estimate(job)

@@ -61,6 +61,10 @@ def _subject(entry: AnyEntry) -> str:
 
 
 def _details(entry: AnyEntry) -> str:
+    if isinstance(entry, GateEntry) and entry.launch:
+        named = {"arm": entry.arm, "left at": entry.stage, "weights": short(entry.weights or "")}
+        rows = [*named.items(), ("model", model(entry.launch)), *launch_rows(entry.launch)]
+        return "".join(f"{title} {words}, " for title, words in rows if words)
     if not isinstance(entry, Entry):
         return ""
     built = f"{entry.arm}, Marlin {short(entry.marlin or '')}" if entry.record else "no record"

@@ -5,8 +5,11 @@ from pathlib import Path
 
 from kiln.cli import _options
 from kiln.cli._show import print_release
+from kiln.formats.oci import DIGEST
 from kiln.gate import promotion
+from kiln.gate.judge.attempts import Wanted
 from kiln.release.oci.names import Reference
+from kiln.release.weights import listing
 
 GROUP = "gate"
 
@@ -20,15 +23,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="FOLDER",
         help="one run's folder, or where runs are kept (default: evidence, beside the ledger)",
     )
+    _options.add_launch(parser)
+    parser.add_argument("--weights", metavar="LIST", help="as given to `kiln gate`, or that list's digest")
     _options.add_authorship(parser)
     _options.add_reading(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    weights = args.weights
+    if weights and not DIGEST.fullmatch(weights):
+        weights = listing.load(Path(weights)).digest
     entry = promotion.promote(
         args.ledger,
         args.channel,
         Reference.parse(args.image),
+        wanted=Wanted("", _options.launch(args), bool(args.serve_args or args.env), weights),
         folder=args.evidence or promotion.default_root(args.ledger),
         plain_http=args.plain_http,
         reason=args.reason,

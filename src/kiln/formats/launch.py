@@ -62,6 +62,12 @@ class Launch:
             "env": dict(self.env),
         }
 
+    def as_options(self) -> list[str]:
+        """The options that `from_options` would read back as this."""
+        named = {"model": self.model, "model-revision": self.revision, "serve-args": shlex.join(self.args)}
+        options = [f"--{name}={value}" for name, value in named.items() if value]
+        return options + [f"--env={name}={value}" for name, value in self.env.items()]
+
     def serve_flags(self, profile: Sequence[str] = ()) -> flags.Flags:
         """What the server is asked for, in an image whose record has these `serve.args`."""
         return flags.effective(profile, self.args)

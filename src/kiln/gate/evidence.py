@@ -19,31 +19,41 @@ from kiln.gate import nesting
 from kiln.gate.plan import plan_file
 from kiln.gate.plan.model import GATES, Plan
 from kiln.gate.run.side import BASELINE, CANDIDATE, Side
+from kiln.release.weights.listing import Listing
 from kiln.system import files
 
-VERSION = 2
+VERSION = 3
 RUN = "run.json"
 SEAL = "SHA256SUMS"
 DONE = "step.json"
+WEIGHTS = "weights.json"
 # File managers and archivers leave these in any folder that a reviewer opens. No verdict reads them.
 _LITTER = re.compile(
     r"__MACOSX/.*|(.*/)?(\._[^/]*|\.DS_Store|Thumbs\.db|[Dd]esktop\.ini|\.directory|[^/]*:Zone\.Identifier)"
 )
 
 
-class _StoredSide(TypedDict):
+class _FirstSide(TypedDict):
     role: str
     image: str
     record: Json | None
     launch: Json
 
 
+class StoredSide(_FirstSide, total=False):
+    """Versions 1 and 2 have none of these."""
+
+    weights: str | None
+    arm: str | None
+    bundle: str | None
+
+
 class _Run(TypedDict):
     channel: str
     gates: list[str]
     plan: Json
-    control: _StoredSide
-    candidate: _StoredSide
+    control: StoredSide
+    candidate: StoredSide
 
 
 class _Step(TypedDict):
@@ -67,7 +77,7 @@ def json_digest(value: Any) -> str:
 
 @dataclass(frozen=True)
 class Folder:
-    """Files are written whole or not at all, and with keys masked."""
+    """Every file of the evidence is written here, with its secrets masked."""
 
     path: Path
 
@@ -93,6 +103,10 @@ class Folder:
 
     def write_json(self, name: str, value: Any) -> None:
         self._write(name, json.dumps(mask_json(value), indent=1) + "\n")
+
+    def note_command(self, entry: Json) -> None:
+        with (self.path / "commands.jsonl").open("a", encoding="utf-8") as file:
+            file.write(json.dumps(mask_json(entry)) + "\n")
 
     def _write(self, name: str, text: str) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
@@ -129,6 +143,11 @@ class Evidence(Folder):
     @property
     def candidate(self) -> Side:
         return Side.from_json(self.run[CANDIDATE])
+
+    @property
+    def weights(self) -> Listing | None:
+        """The list of the candidate's weights."""
+        return Listing.from_json(self.json(WEIGHTS), str(self.path / WEIGHTS)) if self.has(WEIGHTS) else None
 
     def steps_of(self, gate: str) -> list[str]:
         """The names of those that are done."""

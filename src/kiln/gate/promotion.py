@@ -1,7 +1,9 @@
 """Where the gates meet the ledger: gating a candidate for a channel, and promoting it on the evidence."""
 
 import contextlib
+import shlex
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from kiln.deploy import render
@@ -11,7 +13,7 @@ from kiln.formats import target
 from kiln.formats.launch import Launch
 from kiln.gate.evidence import RUN, Evidence
 from kiln.gate.gates import fixed_work
-from kiln.gate.judge import approval
+from kiln.gate.judge import approval, attempts
 from kiln.gate.measure import agents
 from kiln.gate.plan import checks, plan_file
 from kiln.gate.plan.model import Plan
@@ -28,6 +30,7 @@ from kiln.release.ledger.entries import Entry
 from kiln.release.oci.image import Image
 from kiln.release.oci.names import Reference
 from kiln.release.signing import signatures
+from kiln.release.weights.listing import Listing
 
 
 def default_root(ledger_path: Path) -> Path:
@@ -43,6 +46,7 @@ def job(
     root: Path | None,
     launch: Launch,
     plain_http: bool,
+    weights: Listing | None = None,
 ) -> Job:
     """What it takes to measure a candidate against the channel's release. Nothing is started or stopped."""
     book = ledger_file.read(ledger_path)
@@ -60,8 +64,12 @@ def job(
     admission.require_same_record(entry, pinned_image)
     if channel.policy.signer:  # what may not be pinned may not run on the channel's machine either
         signatures.require_signature(image, channel.policy.signer)
-    baseline = Side(BASELINE, str(pinned_image.reference), pinned_image.record, entry.launch)
-    candidate = Side(CANDIDATE, str(image.reference), image.record, pinning.inherit(launch, entry))
+    baseline = Side(BASELINE, str(pinned_image.reference), pinned_image.record, entry.launch, entry.weights)
+    own, pinned_weights = pinning.inherit(launch, entry), channel.listing(entry)
+    if (own.model, own.revision) == (entry.launch.model, entry.launch.revision):
+        weights = weights or pinned_weights
+    candidate = Side(CANDIDATE, str(image.reference), image.record, own, weights.digest if weights else None)
+    listings = {each.digest: each for each in (weights, pinned_weights) if each}
     candidate.launch.refuse_secrets()  # or `promote` would be the first to, after all the time down
     candidate.site_flags.checked()
     if (entry.launch.args or entry.launch.env) and not (launch.args or launch.env):
@@ -73,7 +81,7 @@ def job(
         plan = agents.fitted(plan, (baseline, candidate))
     shell = Shell(plan_path.absolute().parent if plan_path else Path.cwd())
     launcher, home = _launcher(plan, shell, baseline, candidate, channel), default_root(ledger_path)
-    return Job(name, plan, gates, launcher, root or home, home, len(channel.releases), channel.listing(entry))
+    return Job(name, plan, gates, launcher, root or home, home, len(channel.releases), listings)
 
 
 def gate(ledger_path: Path, job: Job, *, reason: str, by: str | None) -> Finish:
@@ -88,11 +96,8 @@ def gate(ledger_path: Path, job: Job, *, reason: str, by: str | None) -> Finish:
                 return Side(BASELINE, str(current.image), {} if current.record else None, current.launch)
         return baseline
 
-    def announce(evidence: str, passed: bool) -> None:
-        digests = {"candidate": candidate.digest, "control": baseline.digest, "evidence": evidence}
-        pinning.note_gate(ledger_path, job.channel, passed=passed, reason=reason, by=by, **digests)
-
-    return run_gates(job, pinned=pinned_now, announce=announce)
+    notebook = attempts.Notebook(ledger_path, job.channel, baseline.digest, reason, by)
+    return run_gates(job, pinned=pinned_now, announce=partial(notebook.note, candidate))
 
 
 def _gates(plan: Plan, channel: Channel) -> list[str]:
@@ -116,6 +121,7 @@ def promote(
     name: str,
     reference: Reference,
     *,
+    wanted: attempts.Wanted,
     folder: Path,
     plain_http: bool,
     reason: str,
@@ -124,10 +130,15 @@ def promote(
     """Pin the candidate as it was measured. `folder` is one run's evidence, or holds many runs'."""
     channel = ledger_file.read(ledger_path).channel(name)
     digest = reference.digest or Image.in_registry(reference, plain_http).digest
-    evidence = Evidence(folder) if Evidence(folder).has(RUN) else approval.latest(folder, channel, digest)
+    wanted = replace(wanted, digest=digest)
+    evidence = Evidence(folder) if Evidence(folder).has(RUN) else attempts.latest(folder, channel, wanted)
     evidence.verify()
     with evidence.reading():
-        launch = evidence.candidate.launch
+        launch, weights = evidence.candidate.launch, evidence.weights
+    if not wanted.fits(digest, launch, evidence.candidate.weights):
+        raise KilnError(
+            f"the evidence in {evidence.path} is for other settings: {shlex.join(launch.as_options())}"
+        )
     return pinning.pin(
         ledger_path,
         name,
@@ -135,6 +146,7 @@ def promote(
         reason=reason,
         by=by,
         launch=launch,
+        weights=weights,
         plain_http=plain_http,
         # Called under the ledger's lock, so the baseline cannot move between this check and the pin.
         approve=lambda locked, image: approval.approve(

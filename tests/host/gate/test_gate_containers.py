@@ -186,7 +186,7 @@ def test_weights_that_are_not_the_listed_ones_are_never_measured(site, host, tmp
     status, result, messages = site.gate(new)
 
     assert (status, result) == (1, None)
-    assert "weights are not those that the ledger lists" in messages
+    assert "weights are not those that are listed" in messages
 
 
 def test_a_container_that_the_plan_does_not_name_is_left_alone(site, host):

@@ -172,7 +172,9 @@ def test_settings_that_the_server_shows_are_pinned_with_it(vllm_site):
     _, new = pair(vllm_site, "startup")
     vllm_site.plan["server"]["start"] = PASSES_ALL_ON
     assert vllm_site.gate(new, *LAUNCH)[0] == 0
-    pinned = report("promote", "prod", new, "--ledger", vllm_site.ledger)
+    assert vllm_site.gate(new, "--env=LMCACHE_CACHE_KEY=gated last")[0] == 0
+    assert "several candidates" in refused("promote", "prod", new, "--ledger", vllm_site.ledger)
+    pinned = report("promote", "prod", new, *LAUNCH, "--ledger", vllm_site.ledger)
     assert (pinned["env"], pinned["revision"]) == ({"LMCACHE_CACHE_KEY": "two words"}, "r2")
 
 

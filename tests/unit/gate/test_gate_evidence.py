@@ -12,7 +12,7 @@ from kiln.deploy.pinning import pinning
 from kiln.errors import KilnError
 from kiln.formats.launch import Launch
 from kiln.gate import evidence as evidences
-from kiln.gate.judge import verdict
+from kiln.gate.judge import attempts, verdict
 from kiln.gate.judge.approval import approve
 from kiln.gate.plan import plan_file as plans
 from kiln.gate.report import page as reports
@@ -27,10 +27,10 @@ LAUNCH = Launch("zai-org/GLM-5.2", "r1")
 OLD, NEW = ledgers.digest("old"), ledgers.digest("new")
 
 
-def facts(gates=("command",), channel="prod", launch=LAUNCH, **changes):
+def facts(gates=("command",), channel="prod", launch=LAUNCH, weights=None, **changes):
     sides = {
-        role: Side(role, f"{ledgers.REPOSITORY}@{digest}", {"arm": role}, its).to_json()
-        for role, digest, its in (("control", OLD, LAUNCH), ("candidate", NEW, launch))
+        role: Side(role, f"{ledgers.REPOSITORY}@{digest}", {"arm": role}, *its).to_json()
+        for role, digest, *its in (("control", OLD, LAUNCH), ("candidate", NEW, launch, weights))
     }
     hardware = {"host": "node", "cpu": "2 x some CPU", "memory_gib": 1, "gpus": []}
     return (
@@ -59,8 +59,11 @@ class Desk:
         step.write_json("exit.json", {"status": status})
         step.write_text("server.log", log)
         step.write_json("step.json", {"role": "candidate", "failure": None, "began": evidence.path.name})
-        noted = {"candidate": NEW, "control": OLD, "passed": verdict.judge(evidence).passed, "by": "test"}
-        evidence.seal(lambda digest: pinning.note_gate(self.path, "prod", evidence=digest, **noted))
+        notebook, passed = (
+            attempts.Notebook(self.path, "prod", OLD, by="test"),
+            verdict.judge(evidence).passed,
+        )
+        evidence.seal(lambda digest: notebook.note(evidence.candidate, digest, passed))
         return evidence
 
     def approve(self, evidence, digest=NEW):
@@ -151,6 +154,39 @@ def test_a_pass_does_not_outweigh_a_later_failure(desk):
     assert "has failed a later run" in desk.refusal(passed)
 
 
+def setting(value):
+    return replace(LAUNCH, env={"A": value})
+
+
+@pytest.mark.parametrize("ledger", ["of today", "whose gate lines name only a digest"])
+def test_one_image_with_two_settings_is_two_candidates(desk, ledger):
+    first, second = desk.run(launch=setting("1")), desk.run(status=1, launch=setting("2"))
+    if ledger != "of today":
+        desk.path.write_text(re.sub(r', "launch": .*', "}", desk.path.read_text()))
+    channel = ledger_file.read(desk.path).channel("prod")
+
+    def meant(**env):
+        return attempts.latest(desk.root, channel, attempts.Wanted(NEW, Launch(env=env), bool(env))).path
+
+    assert (meant(A="1"), meant(A="2")) == (first.path, second.path)
+    assert desk.approve(first)
+    with pytest.raises(
+        KilnError, match=r"several candidates.*\n  passed .* --env=A=1\n  failed .* --env=A=2$"
+    ):
+        meant()
+    with pytest.raises(KilnError, match="with these settings, but only with"):
+        meant(A="3")
+
+
+def test_other_weights_under_one_revision_are_another_candidate(desk):
+    ours, theirs = ledgers.digest("files"), ledgers.digest("other files")
+    passed, _ = desk.run(weights=ours), desk.run(status=1, weights=theirs)
+    promote = ("promote", "prod", passed.candidate.image, "--ledger", desk.path)
+    assert f"--weights={ours}" in refused(*promote)
+    assert desk.approve(passed)
+    assert "is for other settings" in refused(*promote, "--evidence", passed.path, "--weights", theirs)
+
+
 def test_nor_does_a_lesser_pass_after_that_failure_bring_it_back(desk):
     desk.demand("accuracy", "command")
     whole, _, lesser = desk.run(gates=["accuracy", "command"]), desk.run(status=1), desk.run()
@@ -212,9 +248,9 @@ def test_only_the_very_same_run_is_resumed(desk):
 
 
 def test_a_newer_format_is_refused(desk):
-    evidence = evidences.begin(desk.root, facts(version=3))
+    evidence = evidences.begin(desk.root, facts(version=4))
     evidence.seal(lambda digest: None)
-    assert "has version 3, and this kiln reads up to 2" in refused("gate", "--recompute", evidence.path)
+    assert "has version 4, and this kiln reads up to 3" in refused("gate", "--recompute", evidence.path)
 
 
 def test_what_a_server_says_stays_text_in_the_report(desk):

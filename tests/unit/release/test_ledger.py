@@ -142,7 +142,7 @@ def line(**changes):
         (">>>>>>> theirs", "merge-conflict mark"),
         (line()[:80], "not valid JSON"),
         ("[]", "not a JSON object"),
-        ('{"kiln_ledger": 3}', "version 3, and this kiln reads up to 2; upgrade kiln"),
+        ('{"kiln_ledger": 4}', "version 4, and this kiln reads up to 3; upgrade kiln"),
         (line(action="pun"), "the action is 'pun'"),
         (line(singer="x"), "unknown key 'singer'"),
         (line(reason=None), "reason cannot be None"),

@@ -12,7 +12,7 @@ from kiln.formats.schema import Json
 from kiln.release.ledger import gpus, ledger_file, site
 from kiln.release.ledger.admission import admit, keep, require_same_signer
 from kiln.release.ledger.channel import Channel
-from kiln.release.ledger.entries import Entry, GateEntry, Policy, PolicyEntry, SiteEntry, WeightsEntry, author
+from kiln.release.ledger.entries import Entry, Policy, PolicyEntry, SiteEntry, WeightsEntry, author
 from kiln.release.oci.bundle import Bundle
 from kiln.release.oci.image import Image
 from kiln.release.oci.names import Reference, check_channel
@@ -170,25 +170,6 @@ def set_site(path: Path, name: str, settings: Json, *, reason: str = "", by: str
         if changes:
             book.add(SiteEntry(channel.next_time(), name, by, reason, changes))
     return book.get(name)
-
-
-def note_gate(
-    path: Path,
-    name: str,
-    *,
-    candidate: str,
-    control: str | None,
-    evidence: str,
-    passed: bool,
-    reason: str = "",
-    by: str | None = None,
-) -> None:
-    """Record the outcome of a gate run. No pin moves."""
-    by = by or author()
-    with ledger_file.updating(path) as book:
-        book.add(
-            GateEntry(book.get(name).next_time(), name, by, reason, candidate, control, evidence, passed)
-        )
 
 
 def inherit(launch: Launch, current: Entry | None) -> Launch:

@@ -9,9 +9,10 @@ from kiln.errors import KilnError
 from kiln.formats.secrets import MASK, mask_json
 from kiln.gate import evidence as evidences
 from kiln.gate.evidence import Evidence, json_digest
-from kiln.gate.judge import verdict
+from kiln.gate.judge import attempts, verdict
 from kiln.gate.judge.outcome import FAILED
 from kiln.gate.plan.model import DEMANDED_BY_DEFAULT
+from kiln.gate.run.side import Side
 from kiln.release.ledger.channel import Channel
 from kiln.release.ledger.entries import AnyEntry, Entry, GateEntry
 from kiln.system.progress import say
@@ -19,24 +20,6 @@ from kiln.system.progress import say
 
 def demanded(channel: Channel) -> tuple[str, ...]:
     return DEMANDED_BY_DEFAULT if channel.policy.gates is None else channel.policy.gates
-
-
-def latest(root: Path, channel: Channel, digest: str) -> Evidence:
-    """The evidence of the latest run on this candidate, so an old pass never outweighs a new failure."""
-    runs = [run for run in channel.gate_runs if run.candidate == digest]
-    if not runs:
-        raise KilnError(
-            f"{digest} has not been through the gates of {channel.name}; "
-            f"run `kiln gate {channel.name} REPO@{digest}`"
-        )
-    baseline = channel.pinned().image.digest
-    last = ([run for run in runs if run.control == baseline] or runs)[-1]
-    if evidence := evidences.find(last.evidence, [root]):
-        return evidence
-    raise KilnError(
-        f"no folder in {root} is the evidence that the ledger names for the run of {last.time} "
-        f"({last.evidence}): it has been edited, or lies elsewhere (--evidence FOLDER)"
-    )
 
 
 def approve(evidence: Evidence, channel: Channel, digest: str, roots: Sequence[Path] = ()) -> dict[str, Any]:
@@ -75,11 +58,12 @@ def approve(evidence: Evidence, channel: Channel, digest: str, roots: Sequence[P
     before, since = channel.history[: noted[-1]], channel.history[noted[-1] + 1 :]
     began = evidence.run.get("releases")
     moves = channel.releases[began:] if began else [each for each in since if isinstance(each, Entry)]
+    roots = [evidence.path.parent, *roots]
     problem = (
-        _later_failure(digest, since)
+        _later_failure(evidence.candidate, since, roots)
         or _withdrawal(evidence, moves)
         or _other_weights(channel, began)
-        or _unanswered_failure(evidence, before, [evidence.path.parent, *roots])
+        or _unanswered_failure(evidence, before, roots)
         or _never_arrived(evidence)
     )
     if problem:
@@ -95,26 +79,24 @@ def approve(evidence: Evidence, channel: Channel, digest: str, roots: Sequence[P
     }
 
 
-def _failures(digest: str, entries: Sequence[AnyEntry]) -> list[GateEntry]:
-    return [
-        run for run in entries if isinstance(run, GateEntry) and run.candidate == digest and not run.passed
-    ]
+def _failures(candidate: Side, entries: Sequence[AnyEntry], roots: Sequence[Path]) -> list[GateEntry]:
+    failed = (run for run in entries if isinstance(run, GateEntry) and not run.passed)
+    same_image = (attempts.with_launch(run, roots) for run in failed if run.candidate == candidate.digest)
+    return [run for run in same_image if candidate.may_be(run.candidate, run.launch, run.weights)]
 
 
-def _later_failure(digest: str, since: Sequence[AnyEntry]) -> str | None:
+def _later_failure(candidate: Side, since: Sequence[AnyEntry], roots: Sequence[Path]) -> str | None:
     """Whatever has passed after it: that run can promote by its own evidence, if it has the gates."""
-    for run in _failures(digest, since):
-        return f"{digest} has failed a later run of the gates, at {run.time}"
+    for run in _failures(candidate, since, roots):
+        return f"{candidate.digest} has failed a later run of the gates, at {run.time}"
     return None
 
 
 def _withdrawal(evidence: Evidence, moves: Sequence[Entry]) -> str | None:
     """A release that served and was then taken back has shown something that these gates did not."""
-    candidate, same_image = evidence.candidate, evidence.candidate.digest == evidence.baseline.digest
+    candidate = evidence.candidate
     for entry, following in pairwise(moves):
-        served = entry.image.digest == candidate.digest and (
-            entry.launch == candidate.launch or not same_image
-        )
+        served = candidate.may_be(entry.image.digest, entry.launch, entry.weights)
         if served and following.release != entry.release:
             how = "rolled back" if following.action == "rollback" else "replaced"
             return f"{candidate.digest} was {how} at {following.time}, after the run in {evidence.path} began"
@@ -132,8 +114,8 @@ def _other_weights(channel: Channel, began: int | None) -> str | None:
 def _unanswered_failure(evidence: Evidence, before: Sequence[AnyEntry], roots: Sequence[Path]) -> str | None:
     """A gate that has failed cannot be got round by a run that leaves it out."""
     candidate = evidence.candidate
-    for run in _failures(candidate.digest, before):
-        if run.control != evidence.baseline.digest:
+    for run in _failures(candidate, before, roots):
+        if run.stage or run.control != evidence.baseline.digest:
             continue
         earlier = evidences.find(run.evidence, roots)
         if earlier is None:
@@ -142,9 +124,7 @@ def _unanswered_failure(evidence: Evidence, before: Sequence[AnyEntry], roots: S
         if set(earlier.run["gates"]) <= set(evidence.run["gates"]):
             continue
         earlier.verify()
-        for outcome in (
-            verdict.judge(earlier).outcomes if earlier.candidate.launch == candidate.launch else ()
-        ):
+        for outcome in verdict.judge(earlier).outcomes:
             if outcome.status == FAILED and outcome.gate not in evidence.run["gates"]:
                 return (
                     f"{candidate.digest} failed the {outcome.gate} gate at {run.time}, "

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -38,7 +38,7 @@ class Job:
     root: Path  # where runs are kept
     home: Path  # where they are kept by default, which every run on this ledger knows
     releases: int  # how many the channel has had
-    weights: Listing | None = None  # the pinned release's
+    weights: Mapping[str, Listing]  # the sides' lists, by digest
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,9 @@ def run_gates(job: Job, *, pinned: Callable[[], Side], announce: Callable[[str, 
             CANDIDATE: launcher.candidate.to_json(),
         }
         evidence = evidences.begin(job.root, facts)
-        shell.journal = evidence.path / "commands.jsonl"
+        if launcher.candidate.weights:
+            evidence.write_json(evidences.WEIGHTS, job.weights[launcher.candidate.weights].files)
+        shell.journal = evidence.note_command
         resuming = any(map(evidence.has, job.gates))
         say(f"{'resuming' if resuming else 'keeping evidence in'} {evidence.path}")
         say(f"{'from its beginning, ' * resuming}{expected.describe()}")

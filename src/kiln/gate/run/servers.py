@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from kiln.deploy.waiting import ServerFailure
@@ -28,8 +29,8 @@ class Log:
 
 
 class Servers:
-    def __init__(self, launcher: Launcher, plan: Plan, weights: Listing | None = None) -> None:
-        """`weights` are those that the ledger lists for the baseline's model and revision."""
+    def __init__(self, launcher: Launcher, plan: Plan, weights: Mapping[str, Listing]) -> None:
+        """`weights` holds the sides' lists, by digest."""
         self.launcher, self._plan, self._weights = launcher, plan, weights
         self.up: Side | None = None
         self.unseen: list[str] = []  # what the server that is up does not show of its launch
@@ -95,11 +96,10 @@ class Servers:
                 f"something else. {launcher.how_to_show}"
             )
         self.unseen = [each.what for each in unseen]
-        ours, pinned = side.launch, launcher.baseline.launch
-        if self._weights and (ours.model, ours.revision) == (pinned.model, pinned.revision):
-            faults = launcher.weight_faults(self._weights)
+        if side.weights:
+            faults = launcher.weight_faults(self._weights[side.weights])
             if faults:
-                raise KilnError(f"the {side.name}'s weights are not those that the ledger lists: {faults[0]}")
+                raise KilnError(f"the {side.name}'s weights are not those that are listed: {faults[0]}")
             if faults is None:
                 self.unseen.append("the listed weights")
 

@@ -1,12 +1,12 @@
 """Runs every outside command of a gate run, and keeps its command line."""
 
-import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kiln.formats.secrets import mask, mask_json
+from kiln.formats.schema import Json
+from kiln.formats.secrets import mask
 from kiln.release.ledger.entries import now
 from kiln.system import programs
 from kiln.system.programs import Finished
@@ -20,7 +20,7 @@ def ending(finished: Finished) -> str:
 @dataclass
 class Shell:
     folder: Path  # where commands run
-    journal: Path | None = None
+    journal: Callable[[Json], None] | None = None
     # Told of each command's process group as it starts and ends, so that a crash leaves none behind.
     watch: Callable[[int, bool], None] = field(default=lambda group, running: None)
 
@@ -39,9 +39,7 @@ class Shell:
         behind would hold a pipe open for ever, and be killed by its closing.
         """
         if record and self.journal:
-            entry = {"time": now(), "command": command, "env": dict(env or {})}
-            with self.journal.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(mask_json(entry)) + "\n")
+            self.journal({"time": now(), "command": command, "env": dict(env or {})})
         groups = []
 
         def began(group: int) -> None:

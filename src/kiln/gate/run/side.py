@@ -1,4 +1,4 @@
-"""One side of the comparison: an image, what its record says, and how the site starts it."""
+"""One side of the comparison: an image with its record, its settings and its weights."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -22,10 +22,15 @@ class Side:
     image: str  # REPO@sha256:...
     record: Mapping[str, Any] | None = None
     launch: Launch = field(default_factory=Launch)
+    weights: str | None = None  # the digest of its list of weights
+    arm: str | None = None  # its name among the plan's [[arms]]
+    bundle: str | None = None  # the file that holds the image, at a site with no registry
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Side":
-        return cls(stored["role"], stored["image"], stored["record"], Launch.from_json(stored["launch"]))
+        since_3 = (stored.get(key) for key in ("weights", "arm", "bundle"))
+        launch = Launch.from_json(stored["launch"])
+        return cls(stored["role"], stored["image"], stored["record"], launch, *since_3)
 
     def to_json(self) -> Json:
         return {
@@ -33,11 +38,19 @@ class Side:
             "image": self.image,
             "record": self.record,
             "launch": self.launch.to_json(),
+            "weights": self.weights,
+            "arm": self.arm,
+            "bundle": self.bundle,
         }
+
+    def may_be(self, digest: str, launch: Launch | None, weights: str | None) -> bool:
+        """Whether these name the same candidate. What was not recorded, as None, could have been the same."""
+        same_weights = None in (weights, self.weights) or weights == self.weights
+        return digest == self.digest and launch in (None, self.launch) and same_weights
 
     @property
     def name(self) -> str:
-        return ROLE_NAMES[self.role]
+        return f"arm {self.arm}" if self.arm else ROLE_NAMES[self.role]
 
     @property
     def digest(self) -> str:
@@ -74,7 +87,7 @@ def numeric_differences(baseline: Side, candidate: Side, neutral_patches: Collec
     if baseline.record is None or candidate.record is None:
         return ["an image has no record"]
     reasons = [key for key in _COMPUTING if baseline.record.get(key) != candidate.record.get(key)]
-    if baseline.launch != candidate.launch:
+    if (baseline.launch, baseline.weights) != (candidate.launch, candidate.weights):
         reasons.append("the model or the site's arguments")
     ours, theirs = candidate.patches, baseline.patches
     patches = sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name))

@@ -41,6 +41,7 @@ _RELEASE_SINCE_2 = {
 _ANY_RELEASE = _RELEASE | _RELEASE_EXTRAS | _RELEASE_SINCE_2
 _POLICY = {**_COMMON, "signer": _MAYBE_TEXT, "gates": (list, type(None))}
 _GATE = {**_COMMON, "candidate": (str,), "control": _MAYBE_TEXT, "evidence": (str,), "passed": (bool,)}
+_GATE_SINCE_3 = {"launch": (dict,), **dict.fromkeys(("weights", "arm", "stage"), (str,))}
 _SITE = {**_COMMON, "settings": (dict,)}
 _WEIGHTS = {**_COMMON, "digest": (str,), "files": (dict,)}
 _DEPLOY = {**_COMMON, "image": (str,), "outcome": (str,), "fault": _MAYBE_TEXT, "site": (dict,)}
@@ -50,12 +51,13 @@ _KEYS = {
     "pin": (_RELEASE, _ANY_RELEASE),
     "rollback": (_RELEASE, _ANY_RELEASE),
     "policy": (_POLICY, _POLICY | {"changes": (list,)}),
-    "gate": (_GATE, _GATE),
+    "gate": (_GATE, _GATE | _GATE_SINCE_3),
     "site": (_SITE, _SITE),
     "weights": (_WEIGHTS, _WEIGHTS),
     "deploy": (_DEPLOY, _DEPLOY),
 }
 _IN_VERSION_1 = frozenset(_RELEASE | _RELEASE_EXTRAS | _POLICY | _GATE)
+_SINCE_3 = frozenset(("launch",))  # a line with any of these keys needs version 3
 
 
 @dataclass(frozen=True)
@@ -156,9 +158,15 @@ class GateEntry(_Line):
     evidence: str
     passed: bool
     action: str = "gate"
+    launch: Launch | None = None  # the candidate's. Before version 3 only the evidence says
+    weights: str | None = None  # the digest of the candidate's list of weights
+    arm: str | None = None  # its name in the plan
+    stage: str | None = None  # where it failed, if that was before the gates
 
     def to_json(self) -> Json:
-        return {key: getattr(self, key) for key in _GATE}
+        extras = {key: getattr(self, key) for key in _GATE_SINCE_3}
+        extras["launch"] = self.launch.to_json() if self.launch else None
+        return {key: getattr(self, key) for key in _GATE} | {k: v for k, v in extras.items() if v}
 
 
 @dataclass(frozen=True)
@@ -199,7 +207,7 @@ AnyEntry = Entry | PolicyEntry | GateEntry | SiteEntry | WeightsEntry | DeployEn
 
 def version_of(line: Json) -> int:
     """The oldest version of the ledger that can hold this line."""
-    return 1 if line.keys() <= _IN_VERSION_1 else 2
+    return 3 if line.keys() & _SINCE_3 else 1 if line.keys() <= _IN_VERSION_1 else 2
 
 
 def parse_entry(line: dict[str, Any]) -> AnyEntry:
@@ -207,7 +215,8 @@ def parse_entry(line: dict[str, Any]) -> AnyEntry:
     if action in ("pin", "rollback"):
         return _release(line)
     if action == "gate":
-        return GateEntry(**line)
+        launch: Json = {"launch": Launch.from_json(line["launch"])} if "launch" in line else {}
+        return GateEntry(**line | launch)
     if action == "site":
         site.check(line["settings"])
         return SiteEntry(**line)

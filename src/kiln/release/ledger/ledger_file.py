@@ -17,7 +17,7 @@ from kiln.release.oci.names import check_channel
 from kiln.system import files, textfile
 from kiln.system.progress import note
 
-VERSION = 2
+VERSION = 3
 _HEADER = "kiln_ledger"
 _CONFLICT = re.compile(r"^(<{7}|={7}|>{7}|\|{7})", re.MULTILINE)
 
