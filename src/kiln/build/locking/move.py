@@ -102,7 +102,6 @@ def _ask_for(project: Project, order: Order) -> Moves:
         _move_as_of(project, holding=True)  # a nightly may need packages as new as itself
     elif order.vllm is not None:
         _ask_for_release(project, order.vllm)
-        return Moves(sets=["wheels"])  # afresh, so that locking the old version again undoes the move
     elif order.packages:
         _move_as_of(project, holding=True)
         return Moves(packages={form for name in order.packages for form in _forms(name)})

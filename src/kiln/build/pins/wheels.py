@@ -1,6 +1,5 @@
 """Resolve PyPI requirements, and choose one file for each package."""
 
-import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -107,16 +106,24 @@ def _share_a_file(one: Sequence[Link], other: Sequence[Link]) -> bool:
     )
 
 
-def _refuse_namesakes(indexes: Indexes, pin: Pin) -> None:
-    """pip's rule takes the highest version on any index, so a stranger could outbid a private package."""
+def _refuse_namesakes(indexes: Indexes, pin: Pin, known: Collection[str]) -> None:
+    """pip's rule takes the highest version on any index, so a stranger could outbid a private package.
+
+    The index that has `pin` is trusted if it also has a file that is pinned already, by its hash in `known`.
+    Otherwise every index that lists the name must have a file in common with it, as a partial mirror does.
+    """
     listings = {url: indexes.listing(url, pin.name) for url in indexes.settings.urls}
+    sources = [url for url, links in listings.items() if any(link.file == pin.file for link in links)]
+    trusted = [link for url in sources for link in listings[url]]
+    if any(link.sha256 in known for link in trusted):
+        return
     # A version such as 2.14+cu130 is a build of another index's project, and no public index takes one.
     projects = {url: links for url, links in listings.items() if any("+" not in link.file for link in links)}
-    for one, other in itertools.combinations(projects, 2):
-        if not _share_a_file(projects[one], projects[other]):
+    for url, links in projects.items() if projects.keys() & sources else ():
+        if not _share_a_file(links, trusted):
             raise KilnError(
-                f"{redacted(one)} and {redacted(other)} both list {pin.name}, with no file in common, so one "
-                f"may be a stranger's. Say which you mean with {pin.name}==VERSION in wanted.toml; "
+                f"{redacted(sources[0])} and {redacted(url)} both list {pin.name}, with no file in common, "
+                f"so one may be a stranger's. Say which you mean with {pin.name}==VERSION in wanted.toml; "
                 f"the highest is {pin.version}"
             )
 
@@ -154,7 +161,7 @@ def for_image(uv: Uv, request: Mapping[str, Any], python: str, glibc: str, given
         else:
             pin = _hashed(uv.indexes, best_wheel(_wheels(package), python, glibc))
             if pin.sha256 not in known and name not in exact and len(uv.indexes.settings.urls) > 1:
-                _refuse_namesakes(uv.indexes, pin)
+                _refuse_namesakes(uv.indexes, pin, known)
             same = known.get(pin.sha256)
             pins.append(same if same and same.file == pin.file and not same.local else pin)
     names = {pin.name for pin in pins}
