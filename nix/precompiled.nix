@@ -4,7 +4,8 @@ let
   inherit (import ./util.nix) optional pick;
   inherit (import ./spelling.nix) only;
   inherit (final) layer pins run;
-  inherit ({ lists = [ ]; patched = false; } // only "precompile" [ "lists" "patched" ] final.precompile) lists patched;
+  defaults = { lists = [ ]; patched = false; partial = !builtins.all isCurrent lists; };
+  inherit (defaults // only "precompile" (builtins.attrNames defaults) final.precompile) lists patched partial;
   site = root: "${root}/${final.sitePackages}";
 
   compiling = (import ./imports.nix ../src).closure [ "kiln_vllm.jit.compiling" ];
@@ -12,11 +13,12 @@ let
   patchedTree = layer.unpack "patched-vllm" (vllm ++ final.patchLayers);
 
   # From upstream's files unless the arm asks, so that a patch edit compiles nothing.
-  compiled = run {
+  # `emulator` is the start of a command, through which `kiln reproduce` shows the compilers another CPU.
+  compile = { lists, emulator ? [ ] }: run {
     name = "precompiled-kernels";
     program = "kiln.build.nvcc.precompile";
     spec = {
-      inherit lists;
+      inherit emulator lists partial;
       inherit (final.target.gpu) capability;
       inherit (final.gpu) toolchain;
       root = final.baseTree;
@@ -27,25 +29,24 @@ let
     };
   };
 
+  compiled = compile { inherit lists; };
+
   patchedSources = run {
     name = "precompiled-sources";
     program = "kiln.build.builders.precompiled_sources";
     spec = { sources = "${compiled}/sources.json"; layers = final.patchLayers; };
   };
 
-  # A list that a target brings must not stop the build of another vLLM, whose kernels may take other arguments.
-  fits = list:
-    let
-      made = (builtins.fromJSON (builtins.readFile list)).versions;
-      differs = name: let pin = pins.find "wheels" "wheel" name; in pin.version != made.${name} || pin.local or false;
-      others = builtins.filter differs (builtins.attrNames made);
-    in
-    others == [ ] || builtins.trace
-      "warning: ${baseNameOf list} was made with another ${builtins.head others}, so its kernels will compile at start-up (docs/start-up.md)"
-      false;
+  isCurrent = list:
+    let made = (builtins.fromJSON (builtins.readFile list)).versions;
+    in builtins.all (name: (pins.find "wheels" "wheel" name).version == made.${name}) (builtins.attrNames made);
+
+  fits = list: isCurrent list || builtins.trace
+    "warning: ${baseNameOf list} was made with another vLLM, so some kernels will compile at start-up (docs/start-up.md)"
+    true;
 in
 {
-  inherit compiled fits;
+  inherit compile compiled fits;
   files = if lists == [ ] then { } else { "usr/share/kiln/precompiled.zip" = "${compiled}/kernels.zip"; };
   reports = optional (lists != [ ]) patchedSources;
 }

@@ -5,7 +5,8 @@ import subprocess
 
 import pytest
 
-from kiln.formats.server_log import COMPILING, PRECOMPILING_PATCH
+from kiln.formats.jit_log import COMPILING
+from kiln.formats.server_log import PRECOMPILING_PATCH
 from kiln_vllm import facts
 from kiln_vllm.selftest.server import FIXED_CACHE
 

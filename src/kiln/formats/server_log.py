@@ -7,15 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kiln.formats import flags, logged_flags
+from kiln.formats.jit_log import COMPILING, NOT_COMPILING
 
 FALLBACK = (
     r"[Ff]all(?:ing|s)? back\b|\b[Ff]allback to\b|FlashInfer kernels are disabled"
     r"|FlashInfer All Reduce is disabled|Failed to initialize FlashInfer|Skipping CUDA graph capture"
 )
-# The patch that gives a server the image's kernels, and what that server says of any other.
+# The patch that gives a server the image's kernels.
 PRECOMPILING_PATCH = "fast-start"
-COMPILING = "Compiling a kernel that is not in the image"
-NOT_COMPILING = "forbids compiling it"
 CRASH = (
     rf"{NOT_COMPILING}|"
     r"(?:died|exited) unexpectedly|EngineCore (?:failed to start|encountered a fatal error)|EngineDeadError"

@@ -14,7 +14,7 @@ from pathlib import Path, PurePosixPath
 
 from kiln.build.gpucode.listing import PRECOMPILED
 from kiln.errors import KilnError
-from kiln.formats.server_log import COMPILING, NOT_COMPILING
+from kiln.formats.jit_log import COMPILING, NOT_COMPILING
 from kiln_vllm.jit.kernel_list import Variant
 from kiln_vllm.strict import SWITCH, is_on
 

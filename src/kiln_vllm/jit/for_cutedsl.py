@@ -16,11 +16,14 @@ from unittest import mock
 
 import torch
 from cutlass import cute
+from cutlass._mlir._mlir_libs import _cutlass_ir
 
 from kiln_vllm.jit import archive
 from kiln_vllm.jit.kernel_list import Variant
 
 _ENTRY = "kernel"
+# The host code that launches a kernel is for this level, which every server with a Hopper GPU has.
+_HOST = {"host_triple": "x86_64-unknown-linux-gnu", "host_cpu": "x86-64-v2"}
 _sources: set[str] = set()
 
 
@@ -83,6 +86,30 @@ def find(variant: Variant) -> Any:
     return getattr(importlib.import_module(module), name)
 
 
+def object_file(compiled: Any) -> bytes:
+    """A compiled kernel and its host code, in the same bytes on any CPU.
+
+    For TVM FFI, `export_to_c` refuses --host-target and writes code for the CPU that it runs on. So its last
+    step is replaced by the writer of CuTeDSL's other exports, which takes a CPU.
+    """
+    with tempfile.NamedTemporaryFile(suffix=".o") as file:
+
+        def write(module: Any, opt_level: int, **_: object) -> bytes:
+            entry = f"__tvm_ffi_{_ENTRY}"
+            _cutlass_ir._mlirExecutionEngine.dump_object_file_pic(
+                module, file.name, entry, opt_level, **_HOST
+            )
+            return Path(file.name).read_bytes()
+
+        with mock.patch.object(
+            _cutlass_ir._aot_support, "export_module_to_bytes", side_effect=write
+        ) as writer:
+            compiled.export_to_c(file.name, function_name=_ENTRY)
+        if not writer.called:
+            raise RuntimeError("this CuTeDSL exports in another way, so its host code may follow this CPU")
+        return Path(file.name).read_bytes()
+
+
 def compile_variant(variant: Variant, capability: int) -> tuple[str, archive.Files]:
     owner = find(variant)
     fields = {
@@ -93,9 +120,7 @@ def compile_variant(variant: Variant, capability: int) -> tuple[str, archive.Fil
 
     def export(function: Any, *arguments: Any, **options: Any) -> None:
         compiled = compiler(function, *arguments, **options, no_jit_engine=True)
-        with tempfile.NamedTemporaryFile(suffix=".o") as file:
-            compiled.export_to_c(file.name, function_name=_ENTRY)
-            made.append((_key(variant, function, capability), {".o": Path(file.name).read_bytes()}))
+        made.append((_key(variant, function, capability), {".o": object_file(compiled)}))
         _sources.update(_files(variant, function))
 
     with mock.patch.object(cute, "compile", export):

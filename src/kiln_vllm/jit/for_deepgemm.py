@@ -14,13 +14,11 @@ from pathlib import Path
 
 from kiln.errors import KilnError
 from kiln_vllm import strict
-from kiln_vllm.environment import CUDA_HOME
 from kiln_vllm.jit import archive
 from kiln_vllm.jit.kernel_list import Variant
 
 HEADERS = "vllm/third_party/deep_gemm/include"
 
-_NVCC = f"{CUDA_HOME}/bin/nvcc"
 # DeepGEMM shows what its compiler prints only on failure, so this names a copy of the server's own stream.
 _LOG = "KILN_DEEPGEMM_LOG"
 _INSTANCE = re.compile(
@@ -88,7 +86,8 @@ def main() -> int:
     words = sys.argv[1:]
     try:
         if "--cubin" not in words or not _from_image(words.copy()):
-            os.execv(_NVCC, [_NVCC, *words])
+            nvcc = f"{os.environ['CUDA_HOME']}/bin/nvcc"
+            os.execv(nvcc, [nvcc, *words])
     except KilnError as error:
         print(f"kiln: {error}", file=sys.stderr)
         return error.status

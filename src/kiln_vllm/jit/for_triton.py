@@ -27,7 +27,7 @@ Place = tuple[int, ...]
 _NOT_OPTIONS = ("extern_libs",)
 
 
-class ShelfFirst(cache.FileCacheManager):
+class ArchiveFirst(cache.FileCacheManager):
     def get_group(self, filename: str) -> dict[str, str] | None:
         name = filename.removesuffix(".json")
         if files := archive.take(self.key):
@@ -47,7 +47,7 @@ class ShelfFirst(cache.FileCacheManager):
 
 
 def install() -> None:
-    triton.knobs.cache.manager_class = ShelfFirst
+    triton.knobs.cache.manager_class = ArchiveFirst
     triton.knobs.compilation.listener = _tell
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from kiln.errors import KilnError
-from kiln.formats.server_log import NOT_COMPILING
+from kiln.formats.jit_log import NOT_COMPILING
 from kiln.system import programs
 
 # Beside other processes vLLM cannot measure what is free, so it is told. This holds the profile's context.

@@ -5,13 +5,13 @@ The sandbox has no /lib64, so each program is a copy that names the image's load
 
 import os
 import shutil
+import subprocess
 from pathlib import Path
 from typing import Any
 
 from rattler.package_streaming import extract
 
 from kiln.build.builders.places import PYTHON
-from kiln.system import programs
 
 
 def environment(spec: dict[str, Any], folder: Path) -> dict[str, str]:
@@ -27,7 +27,7 @@ def environment(spec: dict[str, Any], folder: Path) -> dict[str, str]:
         copy = Path(shutil.copyfile(program, folder / "bin" / name))
         copy.chmod(0o755)
         patchelf = [loader, "--library-path", libraries, folder / "patchelf/bin/patchelf"]
-        programs.run([*map(str, patchelf), "--set-interpreter", loader, copy], timeout=None).require()
+        subprocess.run([*map(str, patchelf), "--set-interpreter", loader, copy], check=True)
     (folder / "pyvenv.cfg").write_text(f"home = {usr}/bin\n")
     # addsitedir, unlike PYTHONPATH, also reads the .pth files that some wheels rely on.
     (site / "kiln.pth").write_text(
