@@ -12,6 +12,7 @@ let
     kiln-serve = "kiln_vllm.entrypoint.serve";
     kiln-doctor = "kiln_vllm.doctor.__main__";
     kiln-selftest = "kiln_vllm.selftest.__main__";
+    kiln-hollow-gpu = "kiln_vllm.hollow_gpu.__main__";
     kiln-list-kernels = "kiln_vllm.jit.listing";
     kiln-deepgemm-nvcc = "kiln_vllm.jit.for_deepgemm";
   };

@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tarfile
+from pathlib import Path
 
 import pytest
 import zstandard
@@ -12,6 +14,7 @@ import zstandard
 from tests.support import oci
 from tests.support.commands import refused
 
+LEDGER = Path(__file__).parents[1] / "samples/ledger-1.jsonl"
 # It lowers the limit on members, since reading half a million takes a while.
 CAPPED = """
 import resource, sys
@@ -29,6 +32,23 @@ def capped(megabytes, *words):
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert (done.returncode, "Traceback" in done.stderr) == (1, False), done.stderr
     return done.stderr
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "status prod --ledger HUGE",
+        "gate prod result --plan HUGE",
+        "render prod --format kubernetes --patch HUGE",
+        "policy prod --signer HUGE",
+        "gate prod result --plan /dev/zero",
+    ],
+)
+def test_a_file_of_three_gigabytes(tmp_path, monkeypatch, words):
+    monkeypatch.setenv("KILN_LEDGER", str(shutil.copy(LEDGER, tmp_path)))
+    with (tmp_path / "huge").open("wb") as file:
+        file.truncate(3 * 10**9)
+    assert "is past the limit of" in capped(200, *words.replace("HUGE", file.name).split())
 
 
 def with_layer(folder, chunks):

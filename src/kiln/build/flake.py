@@ -14,13 +14,14 @@ from kiln.build.setup import nix, store
 from kiln.errors import UsageError
 from kiln.formats import schema
 from kiln.formats.target import DEFAULT
+from kiln.system import textfile
 from kiln.system.progress import say
 
 
 def summaries(folder: Path) -> dict[str, str]:
     """Each Nix file's name, with the comment on its first line."""
     lines = {
-        path.stem: path.read_text(encoding="utf-8-sig", errors="replace").partition("\n")[0]
+        path.stem: textfile.to_text(textfile.read_bytes(path), path, "replace").partition("\n")[0]
         for path in sorted(folder.glob("*.nix"))
     }
     return {name: line.lstrip("#").strip() if line.startswith("#") else "" for name, line in lines.items()}

@@ -73,9 +73,12 @@ def replacing(path: Path, *, timeout: float | None = WAIT_SECONDS) -> Iterator[B
 
 
 def write(path: Path, data: bytes | str) -> None:
-    """Give `path` these contents, which may be empty. Text is written as UTF-8."""
+    """Give `path` these contents, which may be empty. Text is written as UTF-8.
+
+    A byte of the command line that was not text is written as its escape, which JSON reads back.
+    """
     with _replacing(path, WAIT_SECONDS, even_empty=True) as file:
-        file.write(data.encode(errors="replace") if isinstance(data, str) else data)
+        file.write(data.encode(errors="backslashreplace") if isinstance(data, str) else data)
 
 
 @contextmanager

@@ -29,7 +29,7 @@ def on_hollow_gpus(run_in_image, tmp_path):
     options += [f"--volume={tmp_path}:/out"]
 
     def run(ranks, *command, env=()):
-        hollow = ["python3", "-m", "tests.support.hollow_gpu", "/tmp/hollow", str(ranks)]
+        hollow = ["python3", "-m", "kiln_vllm.hollow_gpu", "/tmp/hollow", str(ranks)]
         return run_in_image(
             ARM, arguments=[*hollow, *command], options=[*options, *(f"--env={each}" for each in env)]
         )

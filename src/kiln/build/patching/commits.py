@@ -11,7 +11,7 @@ from pathlib import Path
 from kiln.build.patching.model import Commit, FileChange
 from kiln.build.patching.parse import normalise, parse
 from kiln.errors import KilnError, UsageError
-from kiln.system import programs
+from kiln.system import programs, textfile
 from kiln.system.progress import say
 
 _ENCODED = re.compile(rb"(?mi)^Content-Transfer-Encoding: *(quoted-printable|base64)")
@@ -26,7 +26,7 @@ class ForkCommit:
 
 def from_files(paths: Sequence[Path]) -> Iterator[ForkCommit]:
     for path in paths:
-        data = normalise(path.read_bytes())
+        data = normalise(textfile.read_bytes(path), str(path))
         if encoded := _ENCODED.search(data):
             raise KilnError(
                 f"{path} is a mail in {encoded[1].decode()}, which changes a diff's text; "
@@ -36,7 +36,7 @@ def from_files(paths: Sequence[Path]) -> Iterator[ForkCommit]:
             say(f"{path} is a mail with no diff, such as a cover letter")
             continue
         for commit in parse(str(path), data).commits:
-            subject, body = path.stem, commit.header.decode(errors="replace")
+            subject, body = path.stem, commit.header.decode(errors="surrogateescape")
             if commit.header.startswith(b"From "):
                 mail = email.message_from_bytes(commit.header, policy=email.policy.default)
                 subject = re.sub(r"^\[[^]]*PATCH[^]]*\]\s*", "", mail.get("Subject", subject))
@@ -62,7 +62,7 @@ def from_git(folder: Path, commits: str, can_follow: Callable[[FileChange], bool
         return done.require(f"cannot read {commits} in {folder}").stdout
 
     def lines(*words: str) -> list[str]:
-        return git(*words).decode(errors="replace").splitlines()
+        return git(*words).decode(errors="surrogateescape").splitlines()
 
     def changes(old: str, new: str) -> tuple[FileChange, ...]:
         for renames in ("--find-renames", "--no-renames"):

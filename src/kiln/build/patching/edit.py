@@ -9,10 +9,11 @@ from pathlib import Path
 from kiln.build.patching import folder
 from kiln.build.patching.locate import locate
 from kiln.build.patching.model import Changed, File, is_compiled, over
-from kiln.build.patching.parse import normalise, parse
+from kiln.build.patching.parse import normalise, parse, read
 from kiln.build.patching.pinned import Pinned
 from kiln.build.patching.write import diff
 from kiln.errors import KilnError
+from kiln.system import textfile
 from kiln.system.files import new_folder, write
 
 HEADER = "header.txt"
@@ -37,7 +38,7 @@ def open_tree(
     base = applied(pinned, earlier)
     header, changed, conflicts, tops = b"Why:\n\nDrop when:\n", dict(base), [], {"vllm", *extra}
     if patch.exists():
-        parsed = parse(patch.name, patch.read_bytes())
+        parsed = read(patch)
         placement = locate(parsed, over(base, pinned.read), pinned.search)
         header, changed, conflicts = parsed.header, base | placement.files, placement.conflicts
         tops |= {
@@ -68,7 +69,7 @@ def save_tree(tree: Path, pinned: Pinned, earlier: Sequence[Path], patch: Path) 
             f"vLLM or an earlier patch has changed since {tree} was opened, and saving would undo that; "
             f"move the folder aside, run `kiln patch edit {patch.stem}` and copy your changes over"
         )
-    old = parse(patch.name, patch.read_bytes()).files if patch.exists() else ()
+    old = read(patch).files if patch.exists() else ()
     own = {change.path: change.source or change.path for change in old}
     found = {path for path in folder.paths(tree) if path in own or not _LITTER.search(path)} - {HEADER}
     if strays := sorted(path for path in found if path.partition("/")[0] not in tops and "/" in path):
@@ -80,7 +81,7 @@ def save_tree(tree: Path, pinned: Pinned, earlier: Sequence[Path], patch: Path) 
     body = diff(before.get, {path: folder.read(tree, path) for path in wanted}, own)
     if not body:
         raise KilnError(f"{tree} holds no change; to drop a patch, take it out of its overlay and delete it")
-    header = normalise((tree / HEADER).read_bytes()).replace(b"\r\n", b"\n").strip()
+    header = normalise(textfile.read_bytes(tree / HEADER), HEADER).replace(b"\r\n", b"\n").strip()
     if missing := missing_paragraphs(header):
         raise KilnError(f"{tree / HEADER} needs a paragraph that starts with {missing[0]!r}")
     data = header + b"\n\n" + body
@@ -97,7 +98,7 @@ def applied(pinned: Pinned, patches: Sequence[Path]) -> Changed:
     """What these patches change, wherever their lines have moved."""
     changed: Changed = {}
     for path in patches:
-        placement = locate(parse(path.name, path.read_bytes()), over(changed, pinned.read))
+        placement = locate(read(path), over(changed, pinned.read))
         if placement.conflicts:
             raise KilnError(
                 f"{path.name} comes first and conflicts ({placement.conflicts[0]}); "
@@ -113,8 +114,8 @@ def _paths(pinned: Pinned, changed: Changed, tops: set[str]) -> set[str]:
 
 
 def _unpatched(pinned: Pinned, base: Changed, tops: set[str]) -> dict[str, File]:
-    read = over(base, pinned.read)
-    return {path: file for path in sorted(_paths(pinned, base, tops)) if (file := read(path))}
+    patched = over(base, pinned.read)
+    return {path: file for path in sorted(_paths(pinned, base, tops)) if (file := patched(path))}
 
 
 def _stamp(files: Mapping[str, File]) -> str:

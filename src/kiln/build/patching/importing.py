@@ -12,7 +12,7 @@ from kiln.build.patching.commits import ForkCommit
 from kiln.build.patching.destination import LeftOut, destination, is_named
 from kiln.build.patching.locate import locate
 from kiln.build.patching.model import Changed, Commit, File, FileChange, Patch, is_compiled, over
-from kiln.build.patching.parse import parse
+from kiln.build.patching.parse import parse, read
 from kiln.build.patching.pinned import Pinned
 from kiln.build.patching.write import diff
 from kiln.errors import KilnError
@@ -122,9 +122,7 @@ class Importer:
             if done.ok:
                 return File(done.stdout, ours.mode if theirs.mode == base.mode else theirs.mode)
         rivals = [
-            patch.stem
-            for patch in self.earlier
-            if any(change.path == path for change in parse(patch.name, patch.read_bytes()).files)
+            patch.stem for patch in self.earlier if any(change.path == path for change in read(patch).files)
         ]
         raise KilnError(
             f"{commit.subject!r} and kiln's {' or '.join(rivals) or 'own patches'} change the same lines of "
@@ -137,4 +135,6 @@ def _header(commit: ForkCommit) -> bytes:
     why = "\n\n".join(
         filter(None, [commit.subject or "a change in the fork", textwrap.indent(commit.body, "    ")])
     )
-    return f"Why: {why}\n\nDrop when: upstream has it, or the fork drops it.\n\n".encode(errors="replace")
+    return f"Why: {why}\n\nDrop when: upstream has it, or the fork drops it.\n\n".encode(
+        errors="surrogateescape"
+    )

@@ -1,12 +1,12 @@
 """Read what git and `diff -u` write. Standard library only, because derivations run it."""
 
-import codecs
 import re
 from dataclasses import replace
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from kiln.build.patching import binary, names
 from kiln.build.patching.model import Binary, Commit, FileChange, Hunk, Patch, PatchError, split_lines
+from kiln.system import textfile
 
 HUNK_LINE = re.compile(rb"@@ -(\d+)(?:,(\d+))? \+\d+(?:,(\d+))? @@")
 _MAIL = re.compile(rb"From [0-9a-f]{40,64} ")
@@ -23,14 +23,17 @@ _LEFT_OUT = re.compile(
 
 def parse(name: str, data: bytes) -> Patch:
     """Parse one patch file, which may hold several commits. `name` is used in messages."""
-    return _Reader(name, normalise(data)).patch()
+    return _Reader(name, normalise(data, name)).patch()
 
 
-def normalise(data: bytes) -> bytes:
+def read(path: Path) -> Patch:
+    return parse(path.name, textfile.read_bytes(path))
+
+
+def normalise(data: bytes, name: str) -> bytes:
     """Undo what an editor or a Windows checkout does to a whole file."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # PowerShell's `git diff > x.patch`
-        data = data.decode("utf-16", errors="replace").encode()
-    data = data.removeprefix(codecs.BOM_UTF8)
+    # A hunk keeps its file's bytes, which need not be UTF-8.
+    data = textfile.to_text(data, name, "surrogateescape").encode(errors="surrogateescape")
     if re.search(rb"^(\+\+\+|diff --git) .*\r$", data, re.MULTILINE):
         data = data.replace(b"\r\n", b"\n")
     return data if data.endswith(b"\n") else data + b"\n"

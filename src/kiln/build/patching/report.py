@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from kiln.build.patching.locate import Placement, locate
 from kiln.build.patching.model import Changed, Patch, over
-from kiln.build.patching.parse import parse
+from kiln.build.patching.parse import read
 from kiln.build.patching.pinned import Pinned
 from kiln.build.patching.write import renumbered
 from kiln.system import files
@@ -78,7 +78,7 @@ def _walk(series: Series, pinned: Pinned) -> Iterator[tuple[Path, Patch, Placeme
     for paths in dict.fromkeys(map(tuple, series.values())):
         changed: Changed = {}
         for path in paths:
-            patch = parse(path.name, path.read_bytes())
+            patch = read(path)
             placement = locate(patch, over(changed, pinned.read), pinned.search)
             if not placement.conflicts and not placement.present:
                 changed |= placement.files

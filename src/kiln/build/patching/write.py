@@ -32,7 +32,7 @@ def diff(before: Read, after: Mapping[str, File | None], renamed: Mapping[str, s
 def renumbered(data: bytes, patch: Patch, files: Sequence[FileChange]) -> bytes:
     """`data`, the text of `patch`, with its hunks where `files` has them and nothing else changed."""
     lines = (line for change in files for line in _hunk_lines(change.hunks))
-    rest, done = normalise(data), b""
+    rest, done = normalise(data, patch.name), b""
     for commit in patch.commits:
         end = rest.index(commit.header) + len(commit.header)
         done, rest = done + rest[:end], rest[end:]

@@ -9,7 +9,7 @@ from typing import Any
 
 from kiln.errors import KilnError
 from kiln.formats import schema
-from kiln.system import files
+from kiln.system import files, textfile
 
 # Schema 2 adds `local` and `commit`. A lock that needs neither is still written as schema 1.
 SCHEMA = 2
@@ -31,7 +31,7 @@ class Pin:
 
 def load(path: Path) -> dict[str, Any]:
     try:
-        lock = schema.decode(path.read_bytes(), str(path))
+        lock = schema.decode(textfile.read_bytes(path), str(path))
     except KilnError as error:
         raise KilnError(f"{error}; restore it from git") from None
     schema.check_version(lock.get("schema"), SCHEMA, str(path))

@@ -7,14 +7,14 @@ from typing import Any
 
 from kiln.errors import KilnError
 from kiln.gate import nesting
-from kiln.system.textfile import read_text
+from kiln.system.textfile import RECORDS_LIMIT, read_text
 
 
 def read_json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each object with its line number. Errors never quote the line, which may hold a prompt."""
     found = False
     # Not splitlines(): JSON strings may hold U+2028 and its kin unescaped.
-    for number, line in enumerate(read_text(path).split("\n"), 1):
+    for number, line in enumerate(read_text(path, RECORDS_LIMIT).split("\n"), 1):
         line = line.lstrip("\ufeff")  # files joined with `cat` keep a mark each
         if not line.strip():
             continue

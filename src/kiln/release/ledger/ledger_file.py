@@ -83,7 +83,7 @@ def updating(path: Path) -> Iterator[Ledger]:
     """
     with files.replacing(path) as file:
         before = _bytes(path)
-        text, encoding = textfile.decode(before, path), textfile.encoding_of(before)
+        text, encoding = textfile.decode(before, path), json.detect_encoding(before)
         ledger = _parse(path, text)
         yield ledger
         if not ledger.added:
@@ -97,14 +97,15 @@ def updating(path: Path) -> Iterator[Ledger]:
             lines.insert(0, json.dumps({_HEADER: needed}))
         if text and not text.endswith("\n"):
             lines.insert(0, "")
-        newline = "\r\n" if "\r\n".encode(encoding) in before else "\n"
+        written = textfile.to_text(before, path)
+        newline = "\r\n" if "\r\n" in written else "\n"
         # Bytes that were not text on the command line come out as JSON's own escapes.
-        file.write(before + "".join(line + newline for line in lines).encode(encoding, "backslashreplace"))
+        file.write((written + "".join(line + newline for line in lines)).encode(encoding, "backslashreplace"))
 
 
 def _bytes(path: Path) -> bytes:
     try:
-        return path.read_bytes()
+        return textfile.read_bytes(path, textfile.RECORDS_LIMIT)
     except FileNotFoundError:
         return b""
 

@@ -25,8 +25,7 @@ def der(public_key: str) -> bytes:
 
 def read_public_key(path: Path) -> str:
     """The key as PEM, with one kind of line ending. A private key must never reach a ledger."""
-    data = path.read_bytes()
-    found = _PEM.findall(data.decode(textfile.encoding_of(data), errors="replace"))
+    found = _PEM.findall(textfile.to_text(textfile.read_bytes(path), path, "surrogateescape"))
     if not found:
         raise KilnError(f"{path} is not a public key; give the cosign.pub of `cosign generate-key-pair`")
     if len({"".join(each.split()) for each in found}) > 1:

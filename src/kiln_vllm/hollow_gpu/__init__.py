@@ -9,6 +9,7 @@ import json
 import re
 import subprocess
 import sysconfig
+from collections.abc import Iterator
 from pathlib import Path
 
 from kiln_vllm.environment import CUDA_HOME, LIBRARY_FOLDERS
@@ -31,7 +32,7 @@ _REPLACED = {
 _NOT_SUPPORTED = 3
 
 
-def _defaults():
+def _defaults() -> Iterator[tuple[str, int]]:
     """Each function's name, and what it returns unless answers.c defines it."""
     for library, pattern in _REPLACED.items():
         names = re.split(
@@ -43,7 +44,7 @@ def _defaults():
         yield name, _NOT_SUPPORTED
 
 
-def _build(library):
+def _build(library: Path) -> None:
     defaults = library.with_name("defaults.s")
     lines = [
         f".weak {n}\n.type {n},@function\n{n}: mov ${value},%eax; ret\n"
@@ -58,7 +59,7 @@ def _build(library):
         library.with_name(name).symlink_to(library.name)
 
 
-def environment(folder, gpus):
+def environment(folder: Path, gpus: int) -> dict[str, str]:
     """The variables under which programs use the library. The image's gcc builds it, if `folder` lacks it."""
     if not (library := folder / "libcudart.so.13").exists():
         folder.mkdir(parents=True, exist_ok=True)
@@ -70,7 +71,7 @@ def environment(folder, gpus):
     }
 
 
-def model(folder, ranks):
+def model(folder: Path, ranks: int) -> list[str]:
     """The server's arguments for a small GLM with no weights, whose ranks have the shapes of four."""
     design, place = SHAPES["nvfp4"].cut(ranks, of=4), folder / f"glm-{ranks}"
     if not place.exists():
