@@ -10,7 +10,8 @@ from kiln.cli import _site
 from kiln.errors import KilnError
 
 if TYPE_CHECKING:
-    from kiln.deploy.rollout import Outcome, Rollout
+    from kiln.deploy.outcomes import Outcome
+    from kiln.deploy.rollout import Rollout
 
 OPTIONS = ("bundle", "every_byte", "replace")
 

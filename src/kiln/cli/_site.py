@@ -64,12 +64,31 @@ def add(parser: argparse.ArgumentParser) -> None:
         help="compiled kernels; user 1000 must be able to write it",
     )
     every("--gpus", type=int, metavar="N", help="default: as many as the release's flags take")
+    every(
+        "--gpu-ids",
+        type=lambda text: [each.strip() for each in text.split(",")],
+        action="extend",
+        metavar="ID,ID",
+        help="which GPUs, by index or UUID (default: the first ones)",
+    )
     every("--port", type=int, help="default: the server's own, which is 8000 unless --port is pinned")
     every(
         "--bind",
         type=ipaddress.ip_address,
         metavar="ADDRESS",
         help="the host's address to listen on (default: 127.0.0.1)",
+    )
+    every(
+        "--no-api-key",
+        action="store_true",
+        default=None,
+        help="allow a server with no key on an address that others can reach",
+    )
+    every(
+        "--secret-env",
+        action="append",
+        metavar="NAME",
+        help="pass this variable from your shell, or from the channel's Kubernetes Secret; repeatable",
     )
     every("--load-timeout", type=int, metavar="SECONDS", help="how long a start may take (default: 3600)")
     every(
@@ -95,6 +114,10 @@ def add(parser: argparse.ArgumentParser) -> None:
     cluster("--namespace", metavar="NAME")
     cluster("--pull-secret", metavar="NAME", help="the Secret for the registry")
     cluster("--runtime-class", metavar="NAME", help="such as nvidia")
+    cluster("--priority-class", metavar="NAME", help="keeps other pods from taking the GPUs during a switch")
+    cluster(
+        "--replicas", type=int, metavar="N", help="servers, which are replaced one at a time (default: 1)"
+    )
     cluster("--node-selector", action="append", metavar="LABEL=VALUE", help="repeatable")
     cluster("--cpu", metavar="CORES", help="a request, such as 32")
     cluster("--memory", metavar="SIZE", help="a request, such as 256Gi")

@@ -13,6 +13,7 @@ from kiln.release.ledger.entries import (
     GateEntry,
     PolicyEntry,
     SiteEntry,
+    StopEntry,
     WeightsEntry,
 )
 from kiln.system.text import columns, printable
@@ -54,6 +55,8 @@ def _subject(entry: AnyEntry) -> str:
     if isinstance(entry, DeployEntry):
         fault = f": {entry.fault}" if entry.fault else ""
         return f"{short(entry.image.rpartition('@')[2])} {entry.outcome}{fault}"
+    if isinstance(entry, StopEntry):
+        return "the server was stopped on purpose"
     if isinstance(entry, GateEntry):
         outcome = "passed" if entry.passed else "failed"
         return f"{short(entry.candidate)} {outcome} against {short(entry.control or 'nothing')}"

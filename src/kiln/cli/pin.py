@@ -1,6 +1,9 @@
 """Point a channel at an image, once the registry is seen to hold all of it.
 
 No gates are run, and the ledger shows that. `kiln promote` pins on evidence.
+
+With no --serve-args or --env, the pinned release's are kept. With either, only the flags that clients depend
+on are: TLS, the port and the served model's name among them.
 """
 
 import argparse
@@ -25,6 +28,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     _options.add_authorship(parser)
     _options.add_launch(parser)
+    parser.add_argument(
+        "--no-inherit", action="store_true", help="keep none of the pinned release's --serve-args or --env"
+    )
     weights = parser.add_mutually_exclusive_group()
     weights.add_argument(
         "--weights",
@@ -49,6 +55,8 @@ def run(args: argparse.Namespace) -> int:
         launch=launch,
         weights=listing.load(args.weights) if args.weights else None,
         keep_weights=not args.no_weights,
+        keep_settings=not (args.serve_args or args.env or args.no_inherit),
+        inherits=not args.no_inherit,
         plain_http=args.plain_http,
     )
     if args.json:

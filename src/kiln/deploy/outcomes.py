@@ -10,7 +10,7 @@ from kiln.deploy.observed import Observed
 from kiln.deploy.render import Service
 from kiln.errors import KilnError
 from kiln.release.ledger import ledger_file
-from kiln.release.ledger.entries import DEPLOYED, FAILED, DeployEntry, Entry
+from kiln.release.ledger.entries import DEPLOYED, FAILED, DeployEntry, Entry, now
 from kiln.system.progress import note
 
 
@@ -82,7 +82,7 @@ class Scribe:
                 if if_new and channel.is_deployed and channel.deployments[-1][1].site == settings:
                     return False
                 line = DeployEntry(
-                    channel.next_time(),
+                    now(),
                     entry.channel,
                     self.by,
                     self.reason,

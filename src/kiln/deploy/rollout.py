@@ -9,7 +9,7 @@ from pathlib import Path
 from kiln.deploy import detached, identify, outcomes, questions, render
 from kiln.deploy.nodes import Node, node_for
 from kiln.deploy.observed import Observed, fingerprint_differs
-from kiln.deploy.outcomes import Outcome as Outcome
+from kiln.deploy.outcomes import Outcome
 from kiln.deploy.render import spec
 from kiln.deploy.switch import Switch
 from kiln.deploy.waiting import ServerFailure

@@ -36,7 +36,8 @@ class Launch:
         for setting in env:
             name, equals, value = setting.partition("=")
             if not (equals and re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name)):
-                raise UsageError(f"--env takes NAME=VALUE, not {setting!r}")
+                mend = "" if equals else "; `kiln site --secret-env NAME` passes a variable by its name"
+                raise UsageError(f"--env takes NAME=VALUE, not {setting!r}{mend}")
             variables[name] = value
         launch = Launch(model or None, revision or None, words, variables)
         launch.refuse_secrets()
@@ -74,7 +75,4 @@ class Launch:
 
     def refuse_secrets(self) -> None:
         for name in secrets.found_in(self.args, self.env):
-            raise UsageError(
-                f"{name} is a secret, and the ledger is kept in git; give it where the release is "
-                f"started, as with {secrets.API_KEY}"
-            )
+            raise UsageError(f"{name} is a secret, and the ledger is kept in git. {secrets.BY_REFERENCE}")

@@ -10,10 +10,15 @@ from kiln.formats.flags import is_flag
 
 API_KEY = "VLLM_API_KEY"
 MASK = "[key]"
+BY_REFERENCE = (
+    f"The API key goes in {API_KEY} where you deploy, and `kiln site CHANNEL --secret-env NAME` "
+    "passes any other variable the same way"
+)
 _SHORTEST = 8  # in running text a shorter value, such as EMPTY, would match ordinary words
 
 _ALWAYS = re.compile(
-    r"(PASSWORD|PASSWD|PASSPHRASE|SECRET|(API|ACCESS|SECRET|PRIVATE)_?KEYS?|(HF|HUB|API|ACCESS|AUTH)_?TOKEN)$"
+    r"(PASSWORD|PASSWD|PASSPHRASE|SECRET|(API|ACCESS|SECRET|PRIVATE)_?KEYS?|(HF|HUB|API|ACCESS|AUTH)_?TOKEN"
+    r"|AUTHORIZATION|OTLP_\w*HEADERS|^(CREDS|PROXY_USER))$"
 )
 # In a variable or a flag, any key or token is a secret unless the word before says that it is not.
 _USUALLY = re.compile(r"(KEY|TOKEN)$")
@@ -26,7 +31,26 @@ _LABELLED = re.compile(
     r"""(?P<joint>=|\\?["']: *\[?| +)(?P<quote>\\?["']|)(?![$\[-])[^\s'"\\;,&|)]"""
     f"{{{_SHORTEST},}}"
 )
-_IN_URL = re.compile(r"(://[^\s/:@]*:)(?![$\[])[^\s/@]+(?=@)")
+# Each of these ends with a secret. Its first group is the text before the secret, which stays.
+_TELLTALES = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        r"((?:://|proxy=)[^\s/:@]*:)(?![$\[])[^\s/@]+(?=@)",  # a URL's password
+        r"(authorization\\?[\"']?[:=] *\\?[\"']?(?:bearer|basic|token)(?: +|%20))(?![$\[{])[^\s'\"\\;,&|)]+",
+        r"((?:x-[\w-]*|api-)(?:key|token): *)(?![$\[{])[^\s'\"\\;,&|)]+",  # another HTTP header
+        r"((?:--proxy-user|--creds|curl\b[^|;&\n]{0,200} (?:-u|--user))"
+        r"[= ]+[\"']?[^\s:]+:)(?![$\[])[^\s'\"]+",
+        # Tokens that their issuers mark with a prefix, and JSON Web Tokens.
+        r"((?<![\w-]))(?-i:(?:hf_|gh[pousr]_)[A-Za-z0-9]{20,}"
+        r"|(?:sk-|github_pat_|glpat-|nvapi-|xox[abp]-)[\w-]{16,}"
+        r"|AKIA[A-Z0-9]{16}|eyJ[\w-]{8,}\.eyJ[\w-]+\.[\w-]*)",
+        r"(-----BEGIN [A-Z ]*PRIVATE KEY-----)(?!\[)[^-]+",
+    )
+]
+_IN_PROSE = re.compile(
+    r"((?:key|token|secret|password)(?: is| was| to|:)? +)(?!sha256:)(?=\S*\d)(?=\S*[a-z])[^\s,;)]{10,}",
+    re.IGNORECASE,
+)
 
 
 def api_key() -> str:
@@ -47,7 +71,14 @@ def mask(text: str) -> str:
     for name, value in os.environ.items():
         if len(value) >= _SHORTEST and is_secret(name):
             text = text.replace(value, MASK)
-    return _IN_URL.sub(rf"\1{MASK}", _LABELLED.sub(_unlabelled, text))
+    for telltale in _TELLTALES:
+        text = telltale.sub(rf"\1{MASK}", text)
+    return _LABELLED.sub(_unlabelled, text)
+
+
+def mask_prose(text: str) -> str:
+    """As `mask`, for a person's sentence, such as "the new key is ...". A log has harmless ones like it."""
+    return _IN_PROSE.sub(rf"\1{MASK}", mask(text))
 
 
 def mask_json(value: Any, label: str = "") -> Any:

@@ -73,7 +73,7 @@ def job(
     candidate.launch.refuse_secrets()  # or `promote` would be the first to, after all the time down
     candidate.site_flags.checked()
     if (entry.launch.args or entry.launch.env) and not (launch.args or launch.env):
-        say("the pinned release has --serve-args or --env, which are not carried over to the candidate")
+        say("the pinned release has --serve-args or --env, of which the candidate keeps only clients' flags")
     gates = _gates(plan, channel)
     effects = target.of(image.record).log | plan.startup.effects
     plan = replace(plan, startup=replace(plan.startup, effects=effects))

@@ -1,6 +1,5 @@
 """Two people at once, and a registry that hangs or has damaged a layer."""
 
-import json
 import subprocess
 import sys
 import threading
@@ -120,8 +119,7 @@ def test_an_image_of_eight_ranks_renders_eight_gpus_with_the_registry_down(site)
     image = kiln("push", layout, site.repository).last_line
     kiln("pin", "prod", image)
     kiln("pin", "prod", image, "--serve-args=-tp 2 -dp 3")
-    kiln("pin", "prod", site.push("a"))
+    kiln("pin", "prod", site.push("a"), "--no-inherit")
     site.registry.stop()
     for name, count in {"prod": 4, "prod~1": 6, "prod~2": 8}.items():
         assert f"--gpus {count} " in kiln("render", name).out
-    assert json.loads(site.ledger.read_text().splitlines()[0]) == {"kiln_ledger": 2}

@@ -146,6 +146,18 @@ def test_the_first_push_of_a_digest_keeps_its_attachments(site):
     assert report("inspect", image)["arm"] == "a"
 
 
+def test_pinned_releases_outlive_a_retention_rule_that_expires_every_push(site):
+    a, b, never_pinned = map(site.push, "abc")
+    kiln("pin", "prod", a)
+    kiln("pin", "prod", b)
+    for image in (a, b, never_pinned):
+        site.registry.untag("glm", keep_tag(digest(image)))
+    site.registry.collect_garbage()
+    refused("inspect", never_pinned)
+    assert report("verify", "prod~1")["has_record"]
+    assert report("rollback", "prod")["image"] == a
+
+
 def test_a_read_only_registry_allows_a_rollback_but_no_pin_that_it_cannot_tag(site):
     a, b = site.push("a"), site.push("b")
     kiln("pin", "prod", a)

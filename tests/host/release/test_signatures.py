@@ -172,8 +172,9 @@ def test_a_key_whose_signature_cosign_would_reject_is_refused(tmp_path, monkeypa
         signer.Signer(imported(tmp_path, "EC -pkeyopt ec_paramgen_curve:P-384"))
 
 
-def test_a_stored_bundle_with_attestations_still_imports_whole(site):
-    bundle, public = (SAMPLES / f"bundle-1-attested.{ending}" for ending in ("tar", "pub"))
+@pytest.mark.parametrize("schema", [1, 2])
+def test_a_stored_bundle_with_attestations_still_imports_whole(site, schema):
+    bundle, public = SAMPLES / f"bundle-{schema}-attested.tar", SAMPLES / "bundle-1-attested.pub"
     image = kiln("import", bundle, site.repository, "--key", public).last_line
     assert report("verify", image) == report("verify", bundle)
     cosign("verify-attestation", "--key", public, "--type", "spdxjson", *OFFLINE, image)

@@ -125,7 +125,7 @@ def test_the_size_limit_can_be_set(bundle):
         (lambda data: b"text" * 200, "is not a kiln bundle"),
         (gzip.compress, "is compressed with gzip"),
         (lambda data: oci.tar({"index.json": b"{}"}), "kiln-bundle.json is missing"),
-        (lambda data: data.replace(b'"schema":1', b'"schema":2', 1), "schema 2, and this kiln reads up to 1"),
+        (lambda data: data.replace(b'"schema":2', b'"schema":3', 1), "schema 3, and this kiln reads up to 2"),
     ],
 )
 def test_a_file_that_is_not_a_whole_bundle_is_explained(bundle, change, named):

@@ -116,7 +116,7 @@ def test_new_lines_keep_the_files_line_ending_mode_and_link(path, tmp_path):
     assert (
         real.read_bytes().count(b"\r\n")
         == real.read_bytes().count(b"\n")
-        == SAMPLE.read_text().count("\n") + 1
+        == SAMPLE.read_text().count("\n") + 2  # the line, and its version's header
     )
 
 

@@ -9,13 +9,21 @@ import pytest
 
 from kiln.formats.launch import Launch
 from kiln.release.ledger import ledger_file
-from kiln.release.ledger.entries import Policy, PolicyEntry, SiteEntry
+from kiln.release.ledger.entries import DeployEntry, Policy, PolicyEntry, SiteEntry, line_of, now
 from tests.support.commands import kiln, refused, report
-from tests.support.ledgers import digest, entry, write
+from tests.support.ledgers import digest, entry
 
 SAMPLES = Path(__file__).parents[2] / "samples"
 KEY = json.loads((SAMPLES / "ledger-1.jsonl").read_text().splitlines()[2])["signer"]
 needs_git = pytest.mark.skipif(not shutil.which("git"), reason="there is no git on PATH")
+
+
+def write(path, *entries):
+    """Append the lines as they are, as a merge or an earlier kiln might have left them."""
+    header = [] if path.exists() else [{"kiln_ledger": 1}]
+    with path.open("a") as file:
+        file.writelines(f"{json.dumps(line)}\n" for line in [*header, *map(line_of, entries)])
+    return path
 
 
 @pytest.fixture
@@ -59,7 +67,7 @@ def test_a_merge_keeps_one_branchs_signer_and_the_others_gates(path, order):
 @needs_git
 def test_a_merge_keeps_both_branches_site_settings_and_the_later_of_two(path, monkeypatch):
     def at(time, *flags):
-        monkeypatch.setattr("kiln.release.ledger.channel.now", lambda: time)
+        monkeypatch.setattr("kiln.deploy.pinning.pinning.now", lambda: time)
         kiln("site", "prod", *flags)
 
     merge(
@@ -94,10 +102,26 @@ def test_an_older_pin_after_a_newer_rollback_is_never_deployed_until_somebody_ch
     assert (status["arm"], status["warnings"]) == (choice, [])
 
 
-def test_a_clock_that_ran_ahead_is_not_taken_for_a_merge(path):
+def test_a_clock_that_ran_ahead_neither_freezes_later_times_nor_outranks_later_lines(path):
+    began = now()
     write(path, entry("c", time="2999-01-01T00:00:00Z"))
-    kiln("rollback", "prod", "--offline")
-    assert report("status", "prod")["warnings"] == []
+    write(
+        path, SiteEntry("2500-01-01T00:00:00Z", "prod", "", "", {"port": 1}, after=("2999-01-01T00:00:00Z",))
+    )
+    assert began <= report("rollback", "prod", "--offline")["time"] <= now()
+    kiln("site", "prod", "--port=2")
+    status = report("status", "prod")
+    assert (status["arm"], status["site"], status["warnings"]) == ("b", {"port": 2}, [])
+
+
+def test_a_rollback_passes_over_a_release_that_did_not_come_up(path):
+    def deployed(name, outcome):
+        return DeployEntry("", "prod", "", "", str(entry(name).image), outcome, None, {})
+
+    write(path, entry("c"), entry("b", "rollback"), deployed("b", "failed"), entry("c", "rollback"))
+    assert report("rollback", "prod", "--offline")["arm"] == "a"
+    write(path, entry("b"), deployed("b", "deployed"), entry("d"))
+    assert report("rollback", "prod", "--offline")["arm"] == "b"
 
 
 def test_a_rollback_from_a_release_happens_once_however_many_ask(path):
@@ -115,14 +139,22 @@ def test_an_offline_rollback_is_marked_and_does_not_get_around_a_signer(path):
     assert "not checked: blobs record signature" in kiln("history", "prod").out
 
 
-def test_version_2_begins_only_at_the_first_line_that_needs_it(path):
-    write(path, entry("a", "rollback"))
+def test_an_older_ledger_gains_one_header_and_keeps_its_lines(path):
     before = path.read_bytes()
-    assert versions(path) == [1]
     kiln("site", "prod", "--port=9000")
     kiln("site", "prod", "--port=9001")
-    assert path.read_bytes().startswith(before + b'{"kiln_ledger": 2}\n')
-    assert versions(path) == [1, 2]
+    assert path.read_bytes().startswith(before + b'{"kiln_ledger": 3}\n')
+    assert versions(path) == [1, 3]
+
+
+def test_the_sample_of_version_3_still_reads():
+    book = ledger_file.read(SAMPLES / "ledger-3.jsonl")
+    prod, acme = book.channel("prod"), book.channel("acme")
+    assert (prod.pinned().arm, prod.pinned().gpus, prod.warnings) == ("A", 4, [])
+    assert prod.pinned().profile == ("--shutdown-timeout", "100")
+    assert (prod.history[-1].action, prod.history[-1].after) == ("stop", ("2036-01-02T03:04:05Z",))
+    assert (prod.site.gpu_ids, prod.site.secret_env) == (["4", "5", "6", "7"], ["HTTPS_PROXY"])
+    assert (acme.site.replicas, acme.site.priority_class, acme.site.no_api_key) == (2, "serving", True)
 
 
 def test_the_sample_of_version_2_still_reads():

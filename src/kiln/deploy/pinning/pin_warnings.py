@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 from kiln.deploy.render import spec
 from kiln.formats import schema
 from kiln.formats.flag_names import NAMES
+from kiln.formats.launch import Launch
 from kiln.release.ledger.channel import Channel
 from kiln.release.ledger.entries import Entry
 
@@ -22,11 +23,9 @@ def on_pin(entry: Entry, channel: Channel, path: Path) -> list[str]:
 
 def _on_the_move(entry: Entry, channel: Channel, path: Path) -> list[str]:
     before, revision = channel.current, entry.launch.revision
-    had_settings = before and (before.launch.args or before.launch.env)
+    dropped = _dropped(before.launch, entry.launch) if before else []
     remarks = {
-        "The release before had --serve-args or --env. They are not carried over to this one.": (
-            had_settings and not (entry.launch.args or entry.launch.env)
-        ),
+        f"The release before had {', '.join(dropped)}, which this one does not.": dropped,
         "The release before had --weights, and this one has none, so no deploy will check them.": (
             before and before.weights and not entry.weights
         ),
@@ -40,6 +39,11 @@ def _on_the_move(entry: Entry, channel: Channel, path: Path) -> list[str]:
         ),
     }
     return [remark for remark, applies in remarks.items() if applies]
+
+
+def _dropped(before: Launch, after: Launch) -> list[str]:
+    flags = [f"--{name}" for name in before.serve_flags().values if name not in after.serve_flags().values]
+    return flags + [name for name in before.env if name not in after.env]
 
 
 def _on_arguments(entry: Entry, channel: Channel) -> Iterator[str]:

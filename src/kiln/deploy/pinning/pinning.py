@@ -5,14 +5,22 @@ from dataclasses import replace
 from pathlib import Path
 
 from kiln.deploy import render
-from kiln.deploy.pinning import pin_warnings
+from kiln.deploy.pinning import carrying, pin_warnings
 from kiln.errors import KilnError, UsageError
 from kiln.formats.launch import Launch
 from kiln.formats.schema import Json
-from kiln.release.ledger import gpus, ledger_file, site
-from kiln.release.ledger.admission import admit, keep, require_same_signer
+from kiln.release.ledger import ledger_file, profile, site
+from kiln.release.ledger.admission import admit, keep_pinned, require_same_signer
 from kiln.release.ledger.channel import Channel
-from kiln.release.ledger.entries import Entry, Policy, PolicyEntry, SiteEntry, WeightsEntry, author
+from kiln.release.ledger.entries import (
+    Entry,
+    Policy,
+    PolicyEntry,
+    SiteEntry,
+    WeightsEntry,
+    author,
+    now,
+)
 from kiln.release.oci.bundle import Bundle
 from kiln.release.oci.image import Image
 from kiln.release.oci.names import Reference, check_channel
@@ -37,8 +45,13 @@ def pin(
     approve: Approval | None = None,
     weights: Listing | None = None,
     keep_weights: bool = True,
+    keep_settings: bool = False,
+    inherits: bool = True,
 ) -> Entry:
-    """Point a channel at an image or a bundle. `approve` may refuse it, or returns the evidence to store."""
+    """Point a channel at an image or a bundle. `approve` may refuse it, or returns the evidence to store.
+
+    The flags that clients depend on are carried over if it `inherits`, and with `keep_settings` the rest too.
+    """
     by, seen = by or author(), ledger_file.read(path).get(check_channel(name))
     for warning in seen.warnings:
         note(f"warning: {warning}")
@@ -50,7 +63,7 @@ def pin(
     signer = admit(seen, image)
     if isinstance(reference, Reference):
         try:
-            keep(image)
+            keep_pinned(image)
         except KilnError as error:
             raise KilnError(
                 f"{error}. A pinned image must be tagged, or garbage collection may take it; "
@@ -59,11 +72,15 @@ def pin(
     with ledger_file.updating(path) as book:
         channel = book.get(name)
         require_same_signer(seen, channel)
-        current, launch = channel.current, inherit(launch or Launch(), channel.current)
+        current, launch = channel.current, launch or Launch()
+        # The settings of an image that kiln did not build would override a kiln image's profile.
+        if current and keep_settings and not (image.record and not current.record):
+            launch = replace(launch, args=current.launch.args, env=current.launch.env)
+        launch = inherit(launch, current) if inherits else carrying.same_model(launch, current)
         kept = _weights_kept(current, launch) if keep_weights else None
         entry = replace(
             _describe(image, reference, launch),
-            time=channel.next_time(),
+            time=now(),
             channel=name,
             by=by,
             reason=reason,
@@ -80,10 +97,11 @@ def pin(
                 + ("." if book.added else ", so the ledger is unchanged.")
             )
             return current
+        if current and entry.release == current.release and not entry.evidence:
+            entry = replace(entry, evidence=current.evidence)
         for remark in pin_warnings.on_pin(entry, seen, path):
             note(remark)
-        book.add(entry)
-    return entry
+        return book.add(entry)
 
 
 def _weights_kept(current: Entry | None, launch: Launch) -> str | None:
@@ -120,7 +138,8 @@ def _describe(image: Image, source: Reference | Path, launch: Launch) -> Entry:
         record=image.record_digest,
         marlin=record["marlin"]["sha256"] if record else None,
         arm=record["arm"] if record else None,
-        gpus=gpus.to_store(record, launch),
+        gpus=profile.gpus(record, launch),
+        profile=profile.runtime_flags(record),
     )
     if isinstance(source, Reference):
         return replace(entry, tag=None if source.digest else source.tag)
@@ -147,13 +166,13 @@ def set_policy(
         if changes and not channel.history:
             note(f"{name} is a new channel in {path}")
         if changes:
-            book.add(PolicyEntry(channel.next_time(), name, by, reason, policy, changes=tuple(changes)))
+            book.add(PolicyEntry(now(), name, by, reason, policy, changes=tuple(changes)))
     return book.get(name)
 
 
 def set_site(path: Path, name: str, settings: Json, *, reason: str = "", by: str | None = None) -> Channel:
     """Store these settings, and keep the others. None unsets one."""
-    site.refuse_secrets(site.check(settings))
+    site.check(settings)
     by = by or author()
     with ledger_file.updating(path) as book:
         channel = book.get(name)
@@ -168,20 +187,19 @@ def set_site(path: Path, name: str, settings: Json, *, reason: str = "", by: str
         if not channel.history:
             note(f"{name} is a new channel in {path}")
         if changes:
-            book.add(SiteEntry(channel.next_time(), name, by, reason, changes))
+            book.add(SiteEntry(now(), name, by, reason, changes))
     return book.get(name)
 
 
 def inherit(launch: Launch, current: Entry | None) -> Launch:
-    """Keep the channel's model unless another is named. A revision belongs to its model."""
-    if current is None or launch.model not in (None, current.launch.model):
-        return launch
-    return replace(launch, model=current.launch.model, revision=launch.revision or current.launch.revision)
+    """Keep the channel's model, and the flags that its clients depend on, unless `launch` has its own."""
+    return carrying.same_clients(carrying.same_model(launch, current), current)
 
 
 def _says_nothing_new(entry: Entry, current: Entry) -> bool:
     same = all(
         getattr(entry, key) == getattr(current, key)
-        for key in ("image", "launch", "record", "signer", "weights", "gpus", "bundle")
+        for key in ("image", "launch", "record", "signer", "weights", "profile", "bundle")
     )
-    return same and entry.evidence in (None, current.evidence)
+    gpus = current.gpus or profile.implied_gpus(current.launch, has_record=current.record is not None)
+    return same and entry.gpus == gpus and entry.evidence in (None, current.evidence)

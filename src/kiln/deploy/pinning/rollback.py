@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from kiln.errors import KilnError, UsageError
-from kiln.release.ledger import gpus, ledger_file
-from kiln.release.ledger.admission import admit, keep, require_same_signer
+from kiln.release.ledger import ledger_file, profile
+from kiln.release.ledger.admission import admit, keep_pinned, require_same_signer
 from kiln.release.ledger.channel import TIME, Channel
-from kiln.release.ledger.entries import Entry, author
+from kiln.release.ledger.entries import Entry, author, now
 from kiln.release.oci.image import Image
 from kiln.release.signing.keys import fingerprint
 from kiln.system.progress import note
@@ -47,8 +47,8 @@ def rollback(
     target = seen.back(1) if to is None else _destination(seen, to)
     if target is None:
         raise KilnError(
-            f"{name} has no earlier release to return to; `kiln history {name}` lists those that "
-            "--to can name"
+            f"{name} has no earlier release to return to, but for any that failed to come up; "
+            f"`kiln history {name}` lists those that --to can name"
         )
     if target is current and not seen.dispute:
         note(f"{name} is at this release already, so the ledger is unchanged.")
@@ -70,15 +70,14 @@ def rollback(
             note(f"{current.by} rolled {name} back at {current.time}. This goes one release further.")
         entry = replace(
             entry,
-            time=channel.next_time(),
+            time=now(),
             action="rollback",
             by=by,
             reason=reason,
             tag=None,
             deploy=bool(prepare),
         )
-        book.add(entry)
-    return entry
+        return book.add(entry)
 
 
 def _rolled_back_since(path: Path, current: Entry, moment: float | None) -> bool:
@@ -103,11 +102,12 @@ def _seen_again(channel: Channel, target: Entry, plain_http: bool) -> Entry:
             "with --to, or add --offline to trust the ledger and the node's own copy"
         ) from error
     try:
-        keep(image)
+        keep_pinned(image)
     except KilnError as error:
         # It was tagged when it was pinned. A registry gone read-only must not stop the way back.
         note(f"warning: {error}")
-    return replace(target, signer=signer, unchecked=(), gpus=gpus.to_store(image.record, target.launch))
+    gpus, flags = profile.gpus(image.record, target.launch), profile.runtime_flags(image.record)
+    return replace(target, signer=signer, unchecked=(), gpus=gpus, profile=flags)
 
 
 def _unseen(channel: Channel, target: Entry) -> Entry:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from kiln.formats import stopping
 from kiln.formats.launch import NOT_TEXT, Launch
-from kiln.release.ledger import gpus
+from kiln.release.ledger import profile
 from kiln.release.ledger.channel import Channel
 from kiln.release.ledger.entries import Entry
 from kiln.release.ledger.site import Site
@@ -134,7 +134,7 @@ def service(channel: Channel, entry: Entry | None = None, site: Site | None = No
         "kiln.pinned-by": entry.by,
         "kiln.reason": entry.reason,
     }
-    needed = entry.gpus or gpus.implied(entry.launch, has_record=entry.record is not None)
+    needed = entry.gpus or profile.implied_gpus(entry.launch, has_record=entry.record is not None)
     return Service(
         _name(channel.name),
         entry.image,

@@ -14,7 +14,7 @@ from kiln.gate.evidence import Evidence
 from kiln.gate.run.side import Side
 from kiln.release.ledger import ledger_file
 from kiln.release.ledger.channel import Channel
-from kiln.release.ledger.entries import Entry, GateEntry, author
+from kiln.release.ledger.entries import Entry, GateEntry, author, now
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Notebook:
     def note(self, candidate: Side, evidence: str, passed: bool, stage: str | None = None) -> None:
         by = self.by or author()
         with ledger_file.updating(self.ledger) as book:
-            common = (book.get(self.channel).next_time(), self.channel, by, self.reason)
+            common = (now(), self.channel, by, self.reason)
             line = GateEntry(*common, candidate.digest, self.baseline, evidence, passed)
             book.add(
                 replace(

@@ -4,7 +4,7 @@ from kiln.errors import KilnError
 from kiln.release.ledger.channel import Channel
 from kiln.release.ledger.entries import Entry
 from kiln.release.oci.image import Image
-from kiln.release.oci.names import keep_tag
+from kiln.release.oci.names import keep_tag, pin_tag
 from kiln.release.oci.registry import Registry
 from kiln.release.signing import signatures
 from kiln.system.progress import note
@@ -15,6 +15,16 @@ def keep(image: Image) -> None:
     assert isinstance(image.store, Registry)
     for manifest in image.manifests:
         image.store.tag(manifest.digest, keep_tag(manifest.digest))
+
+
+def keep_pinned(image: Image) -> None:
+    assert isinstance(image.store, Registry)
+    keep(image)
+    try:
+        for manifest in image.manifests:
+            image.store.tag(manifest.digest, pin_tag(manifest.digest))
+    except KilnError as error:  # an account that may only pull can still pin what kiln has pushed
+        note(f"warning: {error}. Only the tag {keep_tag(image.digest)} keeps it, so expire no kiln-* tag")
 
 
 def require_same_record(entry: Entry, image: Image) -> None:

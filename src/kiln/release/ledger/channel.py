@@ -7,6 +7,7 @@ from typing import Any
 from kiln.errors import KilnError
 from kiln.release.ledger.entries import (
     DEPLOYED,
+    FAILED,
     INTERRUPTED,
     AnyEntry,
     DeployEntry,
@@ -16,12 +17,16 @@ from kiln.release.ledger.entries import (
     PolicyEntry,
     SiteEntry,
     WeightsEntry,
-    now,
 )
 from kiln.release.ledger.site import Site
 from kiln.release.weights.listing import Listing
 
 TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ")
+
+
+def _rank(entry: AnyEntry) -> tuple[str, ...]:
+    """Orders lines by their times, and a line after all that its author saw, whatever the clocks said."""
+    return (*entry.after, entry.time)
 
 
 @dataclass
@@ -34,8 +39,9 @@ class Channel:
     # The releases that have not been rolled back from, each once, oldest first.
     _standing: dict[object, Entry] = field(default_factory=dict)
     _newest: Entry | None = None  # by the clock, where `current` goes by the order of the lines
-    _set_at: dict[str, str] = field(default_factory=dict)
+    _set_at: dict[str, tuple[str, ...]] = field(default_factory=dict)
     _doubtful_policy: PolicyEntry | None = None
+    _failed: set[object] = field(default_factory=set)  # the releases whose last deploy did not come up
 
     def apply(self, entry: AnyEntry) -> None:
         self.history.append(entry)
@@ -44,9 +50,14 @@ class Channel:
         elif isinstance(entry, PolicyEntry):
             self._demand(entry)
         elif isinstance(entry, SiteEntry):
-            self.site = replace(self.site, **self._newer(entry.settings, entry.time))
+            self.site = replace(self.site, **self._newer(entry.settings, entry))
         elif isinstance(entry, WeightsEntry):
             self.weights[entry.listing.digest] = entry.listing
+        elif isinstance(entry, DeployEntry) and self.current and entry.image == str(self.current.image):
+            if entry.outcome == FAILED:
+                self._failed.add(self.current.release)
+            elif entry.outcome == DEPLOYED:
+                self._failed.discard(self.current.release)
 
     def _move(self, entry: Entry) -> None:
         release = entry.release
@@ -57,15 +68,15 @@ class Channel:
             self._standing.popitem()  # naming the weights of what runs does not make a second release
         self._standing.pop(release, None)
         self._standing[release] = entry
-        times = (self._newest.time, entry.time) if self._newest else ("", "")
-        if times[0] <= times[1] or not all(map(TIME.fullmatch, times)):
+        newest = self._newest or entry
+        if _rank(newest) <= _rank(entry) or not all(map(TIME.fullmatch, (newest.time, entry.time))):
             self._newest = entry
 
     def _demand(self, entry: PolicyEntry) -> None:
         before, after = self.policy, entry.policy
         if entry.changes is not None:
             changed = {name: getattr(after, name) for name in entry.changes}
-            self.policy = replace(before, **self._newer(changed, entry.time))
+            self.policy = replace(before, **self._newer(changed, entry))
             if "signer" in changed:
                 self._doubtful_policy = None
             return
@@ -73,17 +84,18 @@ class Channel:
         self._doubtful_policy = entry if both and before.signer and not after.signer else None
         self.policy = after
 
-    def _newer(self, settings: dict[str, Any], time: str) -> dict[str, Any]:
+    def _newer(self, settings: dict[str, Any], entry: AnyEntry) -> dict[str, Any]:
         """Of two branches that changed one setting, the later wins, whichever git put last."""
-        if not TIME.fullmatch(time):  # it was edited by hand, so only its place says when it was
+        if not TIME.fullmatch(entry.time):  # it was edited by hand, so only its place says when it was
             return settings
-        kept = {key: value for key, value in settings.items() if time >= self._set_at.get(key, "")}
-        self._set_at.update(dict.fromkeys(kept, time))
+        kept = {key: value for key, value in settings.items() if _rank(entry) >= self._set_at.get(key, ())}
+        self._set_at.update(dict.fromkeys(kept, _rank(entry)))
         return kept
 
-    def next_time(self) -> str:
-        """Now, unless a clock that ran ahead wrote here. So times go backwards only in a merge."""
-        return max([now(), *filter(TIME.fullmatch, {entry.time for entry in self.history})])
+    def later_than(self, time: str) -> tuple[str, ...]:
+        """The shortest `after` that ranks a new line of this time behind every line here."""
+        last = max((_rank(entry) for entry in self.history if TIME.fullmatch(entry.time)), default=())
+        return next(last[:count] for count in range(len(last) + 1) if (*last[:count], time) >= last)
 
     @property
     def dispute(self) -> str | None:
@@ -116,9 +128,14 @@ class Channel:
     def policy_in_doubt(self) -> bool:
         return self._doubtful_policy is not None
 
+    def has_failed(self, entry: Entry) -> bool:
+        return entry.release in self._failed
+
     def back(self, steps: int) -> Entry | None:
-        """The release that so many rollbacks would reach."""
-        standing = list(self._standing.values())
+        """The release that so many rollbacks would reach. They pass over one that did not come up."""
+        standing = [
+            each for each in self._standing.values() if each is self.current or not self.has_failed(each)
+        ]
         return standing[-1 - steps] if steps < len(standing) else None
 
     @property

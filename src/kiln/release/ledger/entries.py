@@ -1,9 +1,11 @@
 """The kinds of line in a ledger. docs/ledger.md describes each."""
 
 import getpass
+import hashlib
+import json
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from typing import Any
 
@@ -25,27 +27,26 @@ _RELEASE = {
     "image": (str,),
     **dict.fromkeys(("record", "marlin", "model", "revision"), _MAYBE_TEXT),
 }
-_RELEASE_EXTRAS = {
-    **dict.fromkeys(("arm", "tag", "signer"), (str,)),
+_RELEASE_OPTIONAL = {
     "args": (list,),
     "env": (dict,),
+    **dict.fromkeys(("arm", "tag", "signer"), (str,)),
     "evidence": (dict,),
-}
-_RELEASE_SINCE_2 = {
     "weights": (str,),
     "gpus": (int,),
     "bundle": (dict,),
     "unchecked": (list,),
     "deploy": (bool,),
+    "profile": (list,),
 }
-_ANY_RELEASE = _RELEASE | _RELEASE_EXTRAS | _RELEASE_SINCE_2
+_ANY_RELEASE = _RELEASE | _RELEASE_OPTIONAL
 _POLICY = {**_COMMON, "signer": _MAYBE_TEXT, "gates": (list, type(None))}
 _GATE = {**_COMMON, "candidate": (str,), "control": _MAYBE_TEXT, "evidence": (str,), "passed": (bool,)}
 _GATE_SINCE_3 = {"launch": (dict,), **dict.fromkeys(("weights", "arm", "stage"), (str,))}
 _SITE = {**_COMMON, "settings": (dict,)}
 _WEIGHTS = {**_COMMON, "digest": (str,), "files": (dict,)}
 _DEPLOY = {**_COMMON, "image": (str,), "outcome": (str,), "fault": _MAYBE_TEXT, "site": (dict,)}
-_NESTED = frozenset(("image", "model", "revision", "args", "env", "unchecked"))
+_NESTED = frozenset(("image", "model", "revision", "args", "env", "unchecked", "profile"))
 # For each action, the keys that a line must have and those that it may have.
 _KEYS = {
     "pin": (_RELEASE, _ANY_RELEASE),
@@ -55,9 +56,14 @@ _KEYS = {
     "site": (_SITE, _SITE),
     "weights": (_WEIGHTS, _WEIGHTS),
     "deploy": (_DEPLOY, _DEPLOY),
+    "stop": (_COMMON, _COMMON),
 }
-_IN_VERSION_1 = frozenset(_RELEASE | _RELEASE_EXTRAS | _POLICY | _GATE)
-_SINCE_3 = frozenset(("launch",))  # a line with any of these keys needs version 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Ordered:
+    # Times of earlier lines that are later than this line's own, as one clock or the other was wrong.
+    after: tuple[str, ...] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True)
@@ -67,7 +73,7 @@ class Policy:
 
 
 @dataclass(frozen=True)
-class Entry:
+class Entry(_Ordered):
     time: str
     action: str  # "pin" or "rollback"
     channel: str
@@ -82,10 +88,11 @@ class Entry:
     signer: str | None = None  # the fingerprint of the key whose signature was checked
     evidence: Json | None = None  # what `kiln promote` judged by; None if ungated
     weights: str | None = None  # the digest of a `weights` line
-    gpus: int | None = None  # only where the rest of the line would suggest another number
+    gpus: int | None = None  # None in an old line: see `profile.implied_gpus`
     bundle: dict[str, str] | None = None  # for an image in no registry: its `file`, and its `config` digest
     unchecked: tuple[str, ...] = ()  # what an offline rollback could not look at
     deploy: bool = False  # written by `rollback --deploy`, which is unfinished until a `deploy` line follows
+    profile: tuple[str, ...] = ()  # the flags of the image's own profile that a runtime must know
 
     @property
     def release(self) -> tuple[object, ...]:
@@ -93,6 +100,12 @@ class Entry:
         launch = self.launch
         env = frozenset(launch.env.items())
         return self.image.digest, launch.model, launch.revision, launch.args, env, self.weights
+
+    @property
+    def identity(self) -> str:
+        """Names this line in every copy of the ledger, even one whose reasons have been edited."""
+        what = json.dumps([self.action, self.image.digest, self.launch.to_json()], sort_keys=True)
+        return f"{self.time} {hashlib.sha256(what.encode()).hexdigest()[:8]}"
 
     @property
     def registry_checks(self) -> tuple[str, ...]:
@@ -104,8 +117,9 @@ class Entry:
         extras = {
             "args": list(self.launch.args),
             "env": self.launch.env,
-            **{key: getattr(self, key) for key in ("arm", "tag", "signer", "evidence", *_RELEASE_SINCE_2)},
+            **{key: getattr(self, key) for key in _RELEASE_OPTIONAL if key not in _NESTED},
             "unchecked": list(self.unchecked),
+            "profile": list(self.profile),
         }
         return {
             **{key: getattr(self, key) for key in _COMMON},
@@ -120,16 +134,16 @@ class Entry:
     def report(self) -> Json:
         """For --json: the ledger's line with no key left out, and the digest on its own."""
         line = self.to_json()
-        unset: Json = {"args": [], "env": {}, "unchecked": [], "deploy": False}
+        unset: Json = {"args": [], "env": {}, "unchecked": [], "profile": [], "deploy": False}
         return {
             **line,
-            **{key: line.get(key, unset.get(key)) for key in _RELEASE_EXTRAS | _RELEASE_SINCE_2},
+            **{key: line.get(key, unset.get(key)) for key in _RELEASE_OPTIONAL},
             "digest": self.image.digest,
         }
 
 
 @dataclass(frozen=True)
-class _Line:
+class _Line(_Ordered):
     time: str
     channel: str
     by: str
@@ -202,15 +216,25 @@ class DeployEntry(_Line):
         return {key: getattr(self, key) for key in _DEPLOY}
 
 
-AnyEntry = Entry | PolicyEntry | GateEntry | SiteEntry | WeightsEntry | DeployEntry
+@dataclass(frozen=True)
+class StopEntry(_Line):
+    action: str = "stop"
+
+    def to_json(self) -> Json:
+        return {key: getattr(self, key) for key in _COMMON}
 
 
-def version_of(line: Json) -> int:
-    """The oldest version of the ledger that can hold this line."""
-    return 3 if line.keys() & _SINCE_3 else 1 if line.keys() <= _IN_VERSION_1 else 2
+AnyEntry = Entry | PolicyEntry | GateEntry | SiteEntry | WeightsEntry | DeployEntry | StopEntry
+
+
+def line_of(entry: AnyEntry) -> Json:
+    return {**entry.to_json(), **({"after": list(entry.after)} if entry.after else {})}
 
 
 def parse_entry(line: dict[str, Any]) -> AnyEntry:
+    if "after" in line:
+        rest = {key: value for key, value in line.items() if key != "after"}
+        return replace(parse_entry(rest), after=_words(line["after"], "after"))
     action = _checked_action(line)
     if action in ("pin", "rollback"):
         return _release(line)
@@ -225,6 +249,8 @@ def parse_entry(line: dict[str, Any]) -> AnyEntry:
         if line["outcome"] not in (DEPLOYED, FAILED, INTERRUPTED):
             raise KilnError(f"outcome cannot be {line['outcome']!r}")
         return DeployEntry(**line)
+    if action == "stop":
+        return StopEntry(**line)
     common = {key: line[key] for key in _COMMON}
     if action == "weights":
         listing = Listing.from_json(line["files"], "the list of weights")
@@ -268,9 +294,13 @@ def _release(line: dict[str, Any]) -> Entry:
         "config",
     }:
         raise KilnError("bundle must have a file and a config")
-    unchecked = tuple(schema.typed(line["unchecked"], list[str], "unchecked")) if "unchecked" in line else ()
+    lists: Json = {key: _words(line[key], key) for key in ("unchecked", "profile") if key in line}
     plain = {key: value for key, value in line.items() if key not in _NESTED}
-    return Entry(image=image, launch=launch, unchecked=unchecked, **plain)
+    return Entry(image=image, launch=launch, **lists, **plain)
+
+
+def _words(value: object, key: str) -> tuple[str, ...]:
+    return tuple(schema.typed(value, list[str], key))
 
 
 def now() -> str:

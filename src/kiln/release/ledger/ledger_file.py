@@ -5,14 +5,15 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 
 from kiln.errors import KilnError
 from kiln.formats import schema
 from kiln.release.ledger.channel import Channel
-from kiln.release.ledger.entries import AnyEntry, parse_entry, version_of
+from kiln.release.ledger.entries import AnyEntry, line_of, parse_entry
+from kiln.release.ledger.screening import Line, screened
 from kiln.release.oci.names import check_channel
 from kiln.system import files, textfile
 from kiln.system.progress import note
@@ -51,10 +52,13 @@ class Ledger:
         near = difflib.get_close_matches(name, self.channels) or sorted(self.channels)[:10]
         raise KilnError(f"{self.path} has no channel {name}; it has {', '.join(near) or 'none'}")
 
-    def add(self, entry: AnyEntry) -> None:
-        self.get(entry.channel)
+    def add(self, entry: Line) -> Line:
+        """Returns the line as it will be written."""
+        channel = self.get(entry.channel)
+        entry = replace(screened(entry, channel), after=channel.later_than(entry.time))
         self._apply(entry)
         self.added.append(entry)
+        return entry
 
     def _apply(self, entry: AnyEntry) -> None:
         if entry.channel not in self.channels:
@@ -88,13 +92,12 @@ def updating(path: Path) -> Iterator[Ledger]:
         yield ledger
         if not ledger.added:
             return
-        documents = [entry.to_json() for entry in ledger.added]
+        documents = list(map(line_of, ledger.added))
         for document in documents:
             parse_entry(document)  # never write a line that would make the file unreadable
         lines = [json.dumps(document, ensure_ascii=False) for document in documents]
-        # An older kiln reads on for as long as it would read right, and is then told to upgrade.
-        if (needed := max(map(version_of, documents))) > ledger.version:
-            lines.insert(0, json.dumps({_HEADER: needed}))
+        if ledger.version < VERSION:
+            lines.insert(0, json.dumps({_HEADER: VERSION}))
         if text and not text.endswith("\n"):
             lines.insert(0, "")
         written = textfile.to_text(before, path)
@@ -118,7 +121,7 @@ def _parse(path: Path, text: str) -> Ledger:
             continue
         try:
             if not ledger.version and _HEADER not in _parse_line(line):
-                raise KilnError(f'this is not a kiln ledger, which starts with {{"{_HEADER}": 1}}')
+                raise KilnError(f'this is not a kiln ledger, which starts with {{"{_HEADER}": {VERSION}}}')
             meaning = _meaning(number, line)
             if isinstance(meaning, int):  # merges and upgrades leave more than one header
                 ledger.version = max(ledger.version, meaning)

@@ -6,17 +6,20 @@ from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, get_type_hints
 
 from kiln.errors import UsageError
-from kiln.formats import schema, secrets
+from kiln.formats import flags, schema, secrets
 from kiln.formats.launch import NOT_TEXT
 from kiln.formats.schema import Json
 from kiln.system.progress import note
 
 FORMATS = ("docker", "podman", "compose", "kubernetes")
 
-_KUBERNETES = ("pull_secret", "namespace", "runtime_class", "node_selector", "cpu", "memory", "any_user")
+_KUBERNETES = (
+    *("pull_secret", "namespace", "runtime_class", "priority_class", "node_selector"),
+    *("cpu", "memory", "any_user", "replicas"),
+)
 _ONLY_FOR = {
     **dict.fromkeys(_KUBERNETES, ("kubernetes",)),
-    "bind": ("docker", "podman", "compose"),
+    **dict.fromkeys(("bind", "gpu_ids"), ("docker", "podman", "compose")),
     "extra_args": ("docker", "podman"),
     "selinux": ("podman",),
     "patch": ("compose", "kubernetes"),
@@ -28,6 +31,8 @@ _PATCH_KEYS = {
 # These are written in one runtime's own words.
 _BOUND_TO_FORMAT = ("host", "patch", "extra_args")
 _NAME = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", "a Kubernetes name: lower-case letters, digits and dashes"
+# How Compose and Kubernetes refer to a variable.
+_REFERENCE = re.compile(r"\$(\w+|\(\w+\)|\{\w+(:?\?[^}]*)?\})")
 PLACEHOLDERS = ("{model}", "{revision}")
 VOLUME_NAME = r"(?![_.-])([A-Za-z0-9_.-]|{model}|{revision})+"
 _VOLUME = rf"(?s)/.*|{VOLUME_NAME}", "an absolute path or a volume's name"
@@ -39,6 +44,9 @@ _SPELLINGS = {
     "pull_secret": _NAME,
     "namespace": (r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", _NAME[1]),
     "runtime_class": _NAME,
+    "priority_class": _NAME,
+    "gpu_ids": (r"[0-9]+(:[0-9]+)?|(GPU|MIG)-[0-9a-f-]+", "indices or UUIDs as `nvidia-smi -L` lists them"),
+    "secret_env": (r"[A-Za-z_][A-Za-z0-9_]*", "a variable's name and no value"),
     "cpu": (r"[0-9]+(\.[0-9]+)?m?", "a number of cores, such as 16 or 500m"),
     "memory": (r"[0-9]+(\.[0-9]+)?([KMGT]i|[kMGT])", "a size with its unit, such as 256Gi"),
     "selinux": ("disable|keep", "disable or keep"),
@@ -67,6 +75,11 @@ class Site:
     memory: str | None = None
     any_user: bool | None = None
     patch: dict[str, Any] | None = None
+    no_api_key: bool | None = None
+    secret_env: list[str] | None = None
+    gpu_ids: list[str] | None = None
+    replicas: int | None = None
+    priority_class: str | None = None
 
     @property
     def runtime(self) -> str:
@@ -148,8 +161,13 @@ def check(settings: Json) -> Json:
 def _check_value(key: str, value: Any) -> None:
     if any(NOT_TEXT.search(text) for text in _texts(value)):
         raise UsageError(f"{flag(key)} must be UTF-8 text")
-    if key in _SPELLINGS and not re.fullmatch(_SPELLINGS[key][0], value):
-        raise UsageError(f"{flag(key)} takes {_SPELLINGS[key][1]}, not {value!r}")
+    for text in _texts(value) if key in _SPELLINGS else ():
+        if not re.fullmatch(_SPELLINGS[key][0], text):
+            raise UsageError(f"{flag(key)} takes {_SPELLINGS[key][1]}, not {secrets.mask(text)!r}")
+    if key == "gpu_ids" and len(set(value)) < len(value):
+        raise UsageError("--gpu-ids names one GPU twice")
+    if key == "replicas" and value < 1:
+        raise UsageError("--replicas must be at least 1; `kiln stop` stops a server")
     if (key == "gpus" and value < 0) or (key == "port" and not 1 <= value <= 65535):
         raise UsageError("--gpus must be at least 0, and --port from 1 to 65535")
     if key == "load_timeout" and value < 10:
@@ -169,28 +187,29 @@ def _check_value(key: str, value: Any) -> None:
 
 def refuse_secrets(settings: Json) -> None:
     for key, value in settings.items():
-        if key in _BOUND_TO_FORMAT and _holds_secret(value):
+        if _holds_secret(value):
             raise UsageError(
-                f"{flag(key)} holds a secret, and the ledger is kept in git. Name the variable without "
-                "its value, or use an --env-file or a Kubernetes Secret"
+                f"{flag(key)} holds a secret, and the ledger is kept in git. {secrets.BY_REFERENCE}"
             )
 
 
-def _holds_secret(value: Any) -> bool:
+def _holds_secret(value: Any, label: str = "") -> bool:
+    """`label` is the variable, key or flag that is given this value."""
     if isinstance(value, dict):
-        # Kubernetes writes a variable as {"name": ..., "value": ...}, and Compose as {NAME: value}.
+        # Kubernetes writes a variable or a header as {"name": ..., "value": ...}.
         named = {**value, str(value.get("name", "")): value.get("value")}
-        set_here = (name for name, item in named.items() if item and isinstance(item, str))
-        return any(name.isupper() and secrets.is_secret(name) for name in set_here) or any(
-            map(_holds_secret, value.values())
-        )
+        return any(_holds_secret(item, "" if "/" in name else name) for name, item in named.items())
     if isinstance(value, list):
-        return any(map(_holds_secret, value))
-    if not isinstance(value, str):
+        labels = [word if isinstance(word, str) and re.fullmatch(r"--[\w-]+", word) else "" for word in value]
+        return any(map(_holds_secret, value, ["", *labels]))
+    if not isinstance(value, str) or _REFERENCE.fullmatch(value):
         return False
-    name, equals, given = value.removeprefix("--env=").partition("=")
-    is_variable = bool(equals and given and name.isupper())
-    return secrets.is_secret(name) if is_variable else secrets.mask(value) != value
+    if flags.is_flag(value) and "=" not in value:
+        return False
+    if value and label != "--secret" and secrets.is_secret(label):  # podman's --secret only names one
+        return True
+    name, equals, given = value.removeprefix("-e").partition("=")
+    return secrets.mask(value) != value or bool(equals and _holds_secret(given, name))
 
 
 def _texts(value: object) -> list[str]:

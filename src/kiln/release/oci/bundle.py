@@ -18,7 +18,7 @@ from kiln.release.oci.names import attestation_tag, record_tag, signature_tag
 from kiln.release.oci.store import CHUNK, Chunks, MissingBlobError, Store
 from kiln.system import files, text
 
-SCHEMA = 1
+SCHEMA = 2
 SIZE_LIMIT = 64 * 10**9
 _MOST_MEMBERS = 10_000
 _HEADER = "kiln-bundle.json"
@@ -51,6 +51,7 @@ def write(image: Image, path: Path, base: Image | None = None) -> None:
         _IMAGE: image.top,
         record_tag(image.digest): image.attached,
         signature_tag(image.digest): image.signatures,
+        attestation_tag(image.digest): image.attestations,
     }
     named = {name: manifest for name, manifest in tagged.items() if manifest}
     header = {
@@ -58,16 +59,14 @@ def write(image: Image, path: Path, base: Image | None = None) -> None:
         "digest": image.digest,
         "base": base.digest if base else None,
         "omitted": sorted(held),
-        # Not in index.json, where a site's older kit would refuse a name that it does not know.
-        **({"attestations": image.attestations.digest} if image.attestations else {}),
     }
-    manifests = [*image.manifests, *named.values(), image.attestations]
+    manifests = [*image.manifests, *named.values()]
     documents = {
         _HEADER: oci.encode(header),
         "oci-layout": oci.LAYOUT_MARKER,
         "index.json": oci.index_of(named),
     }
-    documents |= {oci.blob_path(item.digest): item.data for item in manifests if item}
+    documents |= {oci.blob_path(item.digest): item.data for item in manifests}
     with files.replacing(path) as file:
         for name, data in documents.items():
             file.writelines(tar_member(name, len(data), [data]))
@@ -100,6 +99,7 @@ class Bundle(Store):
         what = f"{path}: {_HEADER}"
         document = schema.versioned(self._document(_HEADER), what, SCHEMA)
         header = schema.typed(document, _Header, what)
+        # Schema 1 names the attestations here, and not in index.json.
         attested = [str(document["attestations"])] if "attestations" in document else []
         if not all(map(DIGEST.fullmatch, [header["digest"], *header["omitted"], *attested])):
             raise KilnError(f"{what} is damaged: it holds something that is not a digest")
@@ -111,7 +111,8 @@ class Bundle(Store):
         if self._tags.get(_IMAGE) != self.digest:
             raise KilnError(f"{path} is damaged: index.json and {_HEADER} name different images")
         # Or a flipped byte in the index could make the record or the signatures silently vanish.
-        if unknown := self._tags.keys() - {_IMAGE, record_tag(self.digest), signature_tag(self.digest)}:
+        known = {_IMAGE, *(tag(self.digest) for tag in (record_tag, signature_tag, attestation_tag))}
+        if unknown := self._tags.keys() - known:
             raise KilnError(f"{path} is damaged: index.json lists {unknown.pop()!r}")
         self._tags |= {attestation_tag(self.digest): digest for digest in attested}
 

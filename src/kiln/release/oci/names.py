@@ -77,6 +77,11 @@ def keep_tag(digest: str) -> str:
     return f"kiln-{digest.removeprefix('sha256:')}"
 
 
+def pin_tag(digest: str) -> str:
+    """The tag of an image that a channel is or was pinned to. A retention rule can tell it from a push's."""
+    return f"pinned-{digest.removeprefix('sha256:')}"
+
+
 def record_tag(digest: str) -> str:
     return f"{digest.replace(':', '-')}.record"
 

@@ -8,8 +8,7 @@ from pathlib import Path
 
 from kiln.errors import KilnError, UsageError
 from kiln.formats.oci import DIGEST, Manifest
-from kiln.release.oci.crane import AbsentError, Crane
-from kiln.release.oci.crane import UnreachableError as UnreachableError
+from kiln.release.oci.crane import AbsentError, Crane, UnreachableError
 from kiln.release.oci.store import Chunks, MissingBlobError, Store
 
 # Seconds of silence to bear, unless KILN_REGISTRY_TIMEOUT says otherwise.

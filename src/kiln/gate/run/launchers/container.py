@@ -17,7 +17,7 @@ from kiln.gate.plan.model import Plan
 from kiln.gate.run.launchers.base import TRACES, Launcher
 from kiln.gate.run.shell import Shell
 from kiln.gate.run.side import Side
-from kiln.release.ledger import gpus
+from kiln.release.ledger import profile
 from kiln.release.ledger.site import Site
 from kiln.release.oci.names import Reference
 from kiln.release.weights.listing import Listing
@@ -176,7 +176,7 @@ class Container(Launcher):
             image=Reference.parse(side.image),
             launch=replace(side.launch, args=args),
             confined=side.record is not None,
-            gpus=gpus.count(side.record, side.launch) if named is None else named,
+            gpus=profile.gpus(side.record, side.launch) if named is None else named,
             bind=bind,
             port=port,
             cache=None,  # one of its own, so that it cannot spoil the pinned release's
