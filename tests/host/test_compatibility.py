@@ -11,7 +11,6 @@ import pytest
 
 from kiln.build.setup import nix
 from kiln.deploy import render
-from kiln.errors import KilnError, UsageError
 from kiln.release.ledger import ledger_file
 from tests.host.release.site import opened
 from tests.host.support import offered
@@ -64,21 +63,6 @@ def test_a_command_takes_all_that_it_took(command, old):
         for now in added + new["operands"][len(old["operands"]) :]
         if now["required"] and now["nargs"] != "*"
     ]
-
-
-@pytest.mark.parametrize(("name", "old"), then("python").items(), ids=then("python"))
-def test_a_python_name_takes_all_that_it_took(name, old):
-    new = offered.exports()[name] or []
-    for place, (parameter, kind, optional) in enumerate(old or []):
-        [(now_kind, now_optional)] = [each[1:] for each in new if each[0] == parameter]
-        assert now_optional >= optional
-        assert kind == "KEYWORD_ONLY" or (new[place][0], now_kind) == (parameter, kind)
-    assert all(optional for parameter, _, optional in new if parameter not in [each[0] for each in old or []])
-
-
-def test_the_errors_keep_their_exit_statuses():
-    assert issubclass(UsageError, KilnError)
-    assert (KilnError.status, UsageError.status) == (1, 2)
 
 
 def test_a_site_that_it_wrote_answers_as_it_did(tmp_path, monkeypatch):

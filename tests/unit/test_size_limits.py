@@ -38,17 +38,18 @@ def capped(megabytes, *words):
     "words",
     [
         "status prod --ledger HUGE",
-        "gate prod result --plan HUGE",
+        "gate prod IMAGE --plan HUGE",
         "render prod --format kubernetes --patch HUGE",
         "policy prod --signer HUGE",
-        "gate prod result --plan /dev/zero",
+        "gate prod IMAGE --plan /dev/zero",
     ],
 )
 def test_a_file_of_three_gigabytes(tmp_path, monkeypatch, words):
     monkeypatch.setenv("KILN_LEDGER", str(shutil.copy(LEDGER, tmp_path)))
     with (tmp_path / "huge").open("wb") as file:
         file.truncate(3 * 10**9)
-    assert "is past the limit of" in capped(200, *words.replace("HUGE", file.name).split())
+    words = words.replace("HUGE", file.name).replace("IMAGE", f"127.0.0.1:9/glm@sha256:{'0' * 64}")
+    assert "is past the limit of" in capped(200, *words.split())
 
 
 def with_layer(folder, chunks):

@@ -10,8 +10,10 @@ from typing import Any
 from urllib.parse import quote
 
 from kiln.build import places, source
+from kiln.build.patching import edit
+from kiln.build.pins import lockfile, wanted
 from kiln.build.setup import nix, store
-from kiln.errors import UsageError
+from kiln.errors import KilnError, UsageError
 from kiln.formats import schema
 from kiln.formats.target import DEFAULT
 from kiln.system import textfile
@@ -58,6 +60,15 @@ class Flake:
     def require_target(self, target: str) -> None:
         _require("target", target, self.targets())
 
+    def require_current(self) -> None:
+        """An image must not silently lack an edit that its builder has made."""
+        edit.require_saved(places.flake())
+        locks = self.root / "nix/locks"
+        requests = wanted.requests(wanted.load(locks / "wanted.toml"), [])
+        for name in wanted.OWN_SETS:
+            if not wanted.is_answered(requests[name], lockfile.request(locks / f"{name}.json")):
+                raise KilnError("nix/locks/wanted.toml is not what is locked; run `kiln lock --sync`")
+
     def derivation(self, arm: str, part: str = "image", target: str = DEFAULT) -> str:
         """The derivation of one attribute of an arm. `a+b` names a combination of arms."""
         self.require_target(target)
@@ -65,6 +76,7 @@ class Flake:
             _require("arm", name, self.arms())
         if "stock" in arm.split("+") and arm != "stock":
             raise UsageError("stock is upstream without the port, so it cannot be combined with another arm")
+        self.require_current()
         nix.ensure()
         scope = f"(lib.forTarget {json.dumps(target)}).arm {json.dumps(arm)}"
         self.prepare("lib", f"lib: [ ({scope}).image ]")

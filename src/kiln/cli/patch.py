@@ -87,13 +87,14 @@ def run(args: argparse.Namespace) -> int:
         return _refresh(patches.series(args.target), patches.pinned(places.locks()))
 
     patch = _patch_file(args.name)
-    tree = places.flake() / ".edit" / patch.stem
+    tree = places.flake() / edit.TREES / patch.stem
     series, pinned = patches.series(args.target), patches.pinned(places.locks())
     earlier = edit.patches_before(patch, series)
     if args.action == "edit":
         conflicts = edit.open_tree(tree, pinned, earlier, patch, args.extra)
         if conflicts:
             print(f"Make these changes of {patch.name} by hand:", *conflicts, sep="\n    ")
+            print(f"{tree / edit.REJECTS} has the patch. Delete that file when you have made them all.")
         print(f"Edit {tree / 'vllm'} and {edit.HEADER} beside it, then: kiln patch save {patch.stem}")
         return 0
     edit.save_tree(tree, pinned, earlier, patch)

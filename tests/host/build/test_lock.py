@@ -130,6 +130,35 @@ def test_a_private_index_with_a_password(site):
     assert "may be a stranger's" in site.refused("acme-plugin", PIP_EXTRA_INDEX_URL=private.url)
 
 
+def test_partial_mirrors_do_not_stop_a_lock(site):
+    mirrors = [site.index(name, dated=False) for name in ("one", "other")]
+    for version, mirror in zip(("0.1", "0.2"), mirrors, strict=True):
+        for index in (mirror, site.public):
+            index.add("six", version)
+    mirrors[0].add("idna", "0.1")  # which the index that the pin came from has dropped
+    site.public.add("idna", "2.0")
+    site.public.add("six", "1.0")
+    site.want("six")
+    moves, _ = site.lock("idna", PIP_EXTRA_INDEX_URL=" ".join(mirror.url for mirror in mirrors))
+    assert moves == {"idna": "2.0", "six": "1.0"}
+
+
+def test_an_edit_during_a_lock_is_kept_and_is_not_built_until_it_is_locked(site):
+    site.public.add("six", "1.0")
+    site.public.add("idna", "2.0")
+    answer = site.public.answer
+
+    def edit_and_answer(path):
+        site.public.answer = answer
+        site.want("six")
+        return answer(path)
+
+    site.public.answer = edit_and_answer
+    assert "wanted.toml was edited while" in site.checkout.kiln("lock", "idna", env=site.env).stderr
+    assert "is not what is locked" in site.checkout.kiln("build", env=site.env).stderr
+    assert site.lock("--sync")[0] == {"six": "1.0"}
+
+
 def test_pips_configuration_file_proxy_certificate_and_netrc_are_followed(site, tmp_path):
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
     command = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"]

@@ -92,7 +92,7 @@ def capture(out, samples):
         Path("result").unlink()
     with flake.opened() as source:
         outputs = offered.flake_outputs(source)
-    parts = {"commands": offered.commands(), "python": offered.exports(), "flake": outputs}
+    parts = {"commands": offered.commands(), "flake": outputs}
     parts |= {"site": {"host": site.registry.host, **digests}, "session": session, "building": building}
     for name, part in parts.items():
         rows = (

@@ -1,18 +1,24 @@
 """The report, and the edit loop, through the command line and on tiny wheels."""
 
+import difflib
 import json
 import shutil
 import zipfile
 from types import SimpleNamespace
 
 import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
 
-from kiln.build import patches, places
-from kiln.build.patching import folder
+from kiln.build import flake, patches, places
+from kiln.build.patching import edit, folder
+from kiln.build.patching.locate import locate
 from kiln.build.patching.model import File
+from kiln.build.patching.parse import parse
 from kiln.build.patching.pinned import Pinned
 from kiln.build.patching.write import diff
 from kiln.cli import main
+from kiln.errors import KilnError
 
 SOURCE = "".join(f"setting_{number} = {number}\n" for number in range(1, 31))
 EARLY = SOURCE.replace("= 5\n", "= 'five'\n")
@@ -144,8 +150,8 @@ def test_any_kind_of_change_to_any_package_is_saved_and_comes_back(project):
     (tree / "vllm/table.bin").write_bytes(b"\0")
     (tree / "vllm/link").symlink_to("table.bin")
     (tree / "other/y.py").chmod(0o755)
-    saved = {path: folder.read(tree, path) for path in folder.paths(tree)}
     assert project.kiln("save", "late")[0] == 0
+    saved = {path: folder.read(tree, path) for path in folder.paths(tree)}
     shutil.rmtree(tree)
     project.kiln("edit", "late")
     assert {path: folder.read(tree, path) for path in folder.paths(tree)} == saved
@@ -155,6 +161,11 @@ def test_a_conflict_is_mended_in_the_tree(project):
     project.pin(SOURCE.replace("= 25\n", "= 0\n"))
     assert "hunk 2: line 25" in project.kiln("edit", "late")[1]
     rewrite(project.trees / "late/vllm/x.py", "= 0\n", "= 'twenty-five'\n")
+    original, rejects = project.late.read_text(), project.trees / "late/conflicts.rej"
+    assert "saving would drop the hunks" in project.kiln("save", "late")[1]
+    assert project.late.read_text() == original
+    assert original in rejects.read_text()
+    rejects.unlink()
     assert project.kiln("save", "late")[0] == 0
     assert "+setting_15 = 'fifteen'\n" in project.late.read_text()
 
@@ -178,15 +189,48 @@ def test_a_new_patch_needs_its_header(project):
             "--with other",
         ),
         (lambda project: (project.trees / "late/vllm/x.py").write_text(EARLY), "holds no change"),
+        (lambda project: rewrite(project.late, "fifteen", "quinze"), "late.patch has changed since"),
         (lambda project: project.wheel.write_text("not a zip"), "cannot be read as a wheel"),
     ],
 )
 def test_a_save_that_would_lose_something_is_refused(project, spoil, message):
-    original = project.late.read_bytes()
     project.kiln("edit", "late")
     spoil(project)
+    original = project.late.read_bytes()
     status, output = project.kiln("save", "late")
     assert (status, message in output, project.late.read_bytes()) == (1, True, original)
+
+
+def test_a_build_waits_for_an_edit_to_be_saved(project, tmp_path):
+    project.kiln("edit", "late")
+    (project.trees / "late/vllm/.x.py.swp").touch()
+    edit.require_saved(tmp_path)
+    rewrite(project.trees / "late/vllm/x.py", "= 1\n", "= 2\n")
+    with pytest.raises(KilnError, match="kiln patch save late"):
+        flake.Flake(tmp_path).require_current()
+    assert project.kiln("save", "late")[0] == 0
+    edit.require_saved(tmp_path)
+
+
+FEW_LINES = st.lists(st.sampled_from([b"a\n", b"b\n", b"\n"]), min_size=1, max_size=30)
+
+
+@given(FEW_LINES, st.data())
+def test_no_hunk_is_taken_for_upstreams_in_the_file_that_it_was_made_from(lines, data):
+    at = data.draw(st.integers(0, len(lines)))
+    edited = lines[:at] + data.draw(FEW_LINES)[:2] + lines[at + data.draw(st.integers(0, 1)) :]
+    assume(edited != lines)
+    text = b"".join(difflib.diff_bytes(difflib.unified_diff, lines, edited, b"a/x", b"b/x"))
+    placement = locate(parse("x", text), {"x": File(b"".join(lines))}.get)
+    assert (placement.present, placement.files) == ([], {"x": File(b"".join(edited))})
+
+
+def test_one_more_of_several_equal_lines_is_added_and_one_at_the_end_only_once():
+    def placed(hunk, text):
+        return locate(parse("x", b"--- a/x\n+++ b/x\n" + hunk), {"x": File(text)}.get)
+
+    assert placed(b"@@ -2,2 +2,3 @@\n a\n+a\n a\n", b"a\n" * 5).files == {"x": File(b"a\n" * 6)}
+    assert placed(b"@@ -1,1 +1,2 @@\n a\n+b\n", b"a\nb\n").present == ["x, hunk 1"]
 
 
 def test_an_open_tree_is_never_overwritten(project):

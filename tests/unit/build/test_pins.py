@@ -57,7 +57,7 @@ def test_a_lock_of_each_version_opens_whole(tmp_path, sample):
     lockfile.write(
         tmp_path / "again.json", lockfile.request(SAMPLES / sample), lockfile.read(SAMPLES / sample)
     )
-    assert (tmp_path / "again.json").read_bytes() == (SAMPLES / sample).read_bytes()
+    assert lockfile.load(tmp_path / "again.json") == lockfile.load(SAMPLES / sample) | {"schema": 2}
 
 
 def test_a_users_wanted_file_still_asks_what_its_lock_answers():

@@ -19,7 +19,7 @@ from kiln.build.pins.pypi import redacted
 from kiln.build.setup import pinned
 from kiln.errors import KilnError, UsageError
 from kiln.formats import schema
-from kiln.system import files
+from kiln.system import files, textfile
 from kiln.system.progress import say
 
 Change = dict[str, str | None]
@@ -130,6 +130,11 @@ def _judge(packages: Sequence[str], before: Project, after: Project) -> None:
             )
 
 
+def _files(locks: Path) -> dict[Path, bytes]:
+    """But for an editor's swap files, which change while a file is merely open."""
+    return {path: textfile.read_bytes(path) for path in locks.rglob("[!.]*") if path.is_file()}
+
+
 class _NothingMoved(Exception):
     pass
 
@@ -142,6 +147,7 @@ def moved(project: Project, order: Order) -> Iterator[Project]:
             "an installed kiln's pins cannot be moved; run ./kiln lock in a checkout, or give --flake"
         )
     with suppress(_NothingMoved), files.new_folder(project.locks, replace=True) as folder:
+        before = _files(project.locks)
         if project.locks.exists():
             shutil.copytree(project.locks, folder, dirs_exist_ok=True)
         if project.kiln:
@@ -152,3 +158,7 @@ def moved(project: Project, order: Order) -> Iterator[Project]:
         yield fresh
         if order.packages and not changes(project, fresh):
             raise _NothingMoved  # so as-of stays too
+        if edited := sorted(name for name, _ in before.items() ^ _files(project.locks).items()):
+            raise KilnError(
+                f"{edited[0]} was edited while kiln locked, so no pin has moved; run the command again"
+            )

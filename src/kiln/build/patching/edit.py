@@ -9,7 +9,7 @@ from pathlib import Path
 from kiln.build.patching import folder
 from kiln.build.patching.locate import locate
 from kiln.build.patching.model import Changed, File, is_compiled, over
-from kiln.build.patching.parse import normalise, parse, read
+from kiln.build.patching.parse import HUNK_LINE, normalise, parse, read
 from kiln.build.patching.pinned import Pinned
 from kiln.build.patching.write import diff
 from kiln.errors import KilnError
@@ -17,7 +17,10 @@ from kiln.system import textfile
 from kiln.system.files import new_folder, write
 
 HEADER = "header.txt"
+REJECTS = "conflicts.rej"
+TREES = ".edit"
 _BASE = ".base"
+_SAVED = ".saved"  # the tree's stamp and the patch's, as they were when the two last agreed
 _LITTER = re.compile(r"(^|/)(__pycache__/|\.|#)|(~|\.(orig|rej|bak))$")
 
 
@@ -52,8 +55,15 @@ def open_tree(
     before = _unpatched(pinned, base, tops)
     files = before | {path: file for path, file in changed.items() if path.partition("/")[0] in tops}
     stamp = "\n".join([_stamp(before), *sorted(tops)])
+    if conflicts:
+        listed = "".join(f"    {conflict}\n" for conflict in conflicts)
+        note = f"Make these changes of the patch below by hand, then delete this file.\n{listed}\n"
+        files[REJECTS] = File(
+            note.encode(errors="surrogateescape") + normalise(textfile.read_bytes(patch), patch.name)
+        )
     with new_folder(tree) as partial:  # saving half a tree would lose most of the patch
         folder.write(partial, files | {HEADER: File(header), _BASE: File(stamp.encode())})
+        _mark_saved(partial, patch)
         (tree.parent / ".gitignore").write_text("*\n")
     return conflicts
 
@@ -62,13 +72,16 @@ def save_tree(tree: Path, pinned: Pinned, earlier: Sequence[Path], patch: Path) 
     """Write what the tree holds beyond the earlier patches to `patch`."""
     if not (tree / _BASE).exists():
         raise KilnError(f"{tree} is not open; run `kiln patch edit {patch.stem}` first")
+    if (tree / REJECTS).exists():
+        raise KilnError(
+            f"saving would drop the hunks that {tree / REJECTS} lists; make them, then delete that file"
+        )
+    if _marks(tree)[1:] not in ([], [_patch_stamp(patch)]):
+        raise KilnError(f"{patch} has changed since {tree} was opened, {_reopen(patch)}")
     stamp, *tops = (tree / _BASE).read_text().split("\n")
     before = _unpatched(pinned, applied(pinned, earlier), set(tops))
     if stamp != _stamp(before):
-        raise KilnError(
-            f"vLLM or an earlier patch has changed since {tree} was opened, and saving would undo that; "
-            f"move the folder aside, run `kiln patch edit {patch.stem}` and copy your changes over"
-        )
+        raise KilnError(f"vLLM or an earlier patch has changed since {tree} was opened, {_reopen(patch)}")
     old = read(patch).files if patch.exists() else ()
     own = {change.path: change.source or change.path for change in old}
     found = {path for path in folder.paths(tree) if path in own or not _LITTER.search(path)} - {HEADER}
@@ -87,6 +100,42 @@ def save_tree(tree: Path, pinned: Pinned, earlier: Sequence[Path], patch: Path) 
     data = header + b"\n\n" + body
     parse(patch.name, data)  # a header may hold something that reads as a diff
     write(patch, data)
+    _mark_saved(tree, patch)
+
+
+def require_saved(root: Path) -> None:
+    """A build reads the patches, so it would leave out an edit that is only in a tree."""
+    for tree in sorted(base.parent for base in (root / TREES).glob(f"[!.]*/{_BASE}")):
+        if _marks(tree)[:1] != [_tree_stamp(tree)]:
+            raise KilnError(
+                f"{tree} has unsaved changes; run `kiln patch save {tree.name}`, or delete the folder"
+            )
+
+
+def _reopen(patch: Path) -> str:
+    return (
+        "and saving would undo that; "
+        f"move the folder aside, run `kiln patch edit {patch.stem}` and copy your changes over"
+    )
+
+
+def _marks(tree: Path) -> list[str]:
+    return (tree / _SAVED).read_text().split() if (tree / _SAVED).exists() else []
+
+
+def _mark_saved(tree: Path, patch: Path) -> None:
+    write(tree / _SAVED, f"{_tree_stamp(tree)} {_patch_stamp(patch)}")
+
+
+def _tree_stamp(tree: Path) -> str:
+    paths = (path for path in folder.paths(tree) if not _LITTER.search(path))
+    return _stamp({path: file for path in paths if (file := folder.read(tree, path))})
+
+
+def _patch_stamp(patch: Path) -> str:
+    """The same after `kiln patch refresh`, which changes only line numbers."""
+    text = normalise(textfile.read_bytes(patch), patch.name) if patch.exists() else b""
+    return hashlib.sha256(HUNK_LINE.sub(b"", text)).hexdigest()
 
 
 def missing_paragraphs(header: bytes) -> list[str]:

@@ -62,8 +62,7 @@ def _place_hunks(
     for number, hunk in enumerate(change.hunks, 1):
         where = f"{change.path}, hunk {number}"
         starts = [hunk.start] if fits(hunk, lines) else find(hunk.old, lines)
-        # Lines added at a file's edge leave the old ones intact, so both sides can match at once.
-        if find(hunk.new, lines) and (not starts or find(hunk.old, hunk.new)):
+        if _is_present(hunk, lines, starts):
             placement.present.append(where)
         elif len(starts) > 1:
             places = ", ".join(str(start + 1) for start in starts)
@@ -76,6 +75,24 @@ def _place_hunks(
         else:
             placed.append(replace(hunk, start=starts[0]))
     return tuple(placed)
+
+
+def _is_present(hunk: Hunk, lines: Sequence[bytes], starts: Sequence[int]) -> bool:
+    """Whether the hunk's result is there already. Its old lines stand at `starts`."""
+    results = find(hunk.new, lines)
+    if not starts:
+        return len(results) == 1
+    # Lines added on a side with no context, as at a file's edge, leave the old ones intact. Where both sides
+    # have context, a result that seems to be there is only a run of equal lines, and the hunk adds one more.
+    above, below = hunk.context
+    grown = len(hunk.new) - len(hunk.old)
+    return grown > 0 and any(
+        0 <= (added_above := start - result) <= grown
+        and not (above and added_above)
+        and not (below and grown - added_above)
+        for start in starts
+        for result in results
+    )
 
 
 def _moved_to(hunk: Hunk, search: Search) -> str | None:

@@ -34,6 +34,8 @@ class Hunk:
     """How many lines of the unpatched file come before `old`."""
     old: tuple[bytes, ...]
     new: tuple[bytes, ...]
+    context: tuple[bool, bool] = (False, False)
+    """Whether it has unchanged lines above its changes, and below them."""
 
 
 @dataclass(frozen=True)

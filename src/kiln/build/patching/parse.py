@@ -200,6 +200,7 @@ class _Reader:
         old: list[bytes] = []
         new: list[bytes] = []
         sides = {b" ": (old, new), b"-": (old,), b"+": (new,)}
+        marks = b""
         while (len(old), len(new)) != (old_count, new_count):
             line = b" \n" if self.peek() == b"\n" else self.peek()  # editors strip a blank line's space
             if line[:1] not in sides or len(old) > old_count or len(new) > new_count:
@@ -208,6 +209,7 @@ class _Reader:
             if self.peek().startswith(b"\\"):  # "\ No newline at end of file"
                 line = line[:-1]
                 self.at += 1
+            marks += line[:1]
             for side in sides[line[:1]]:
                 side.append(line[1:])
-        return Hunk(start, tuple(old), tuple(new))
+        return Hunk(start, tuple(old), tuple(new), (marks.startswith(b" "), marks.endswith(b" ")))

@@ -11,7 +11,7 @@ from kiln.errors import KilnError
 from kiln.formats import schema
 from kiln.system import files, textfile
 
-# Schema 2 adds `local` and `commit`. A lock that needs neither is still written as schema 1.
+# Schema 2 added `local` and `commit`.
 SCHEMA = 2
 _HEADER = "# wanted: "
 
@@ -68,7 +68,7 @@ def write(path: Path, wanted: Mapping[str, Any], pins: Iterable[Pin] = (), **ext
         json.dumps({key: value for key, value in asdict(pin).items() if value or key == "size"})
         for pin in pins
     ]
-    head = {"schema": 2 if any(pin.local for pin in pins) else 1, "wanted": wanted, **extra}
+    head = {"schema": SCHEMA, "wanted": wanted, **extra}
     parts = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in head.items()]
     if rows:
         parts.append('  "pins": [\n    ' + ",\n    ".join(rows) + "\n  ]")
