@@ -1,14 +1,12 @@
 """Say what differs between two releases, and how much a node must pull to get from one to the other."""
 
 import argparse
-import json
-import re
 from collections import Counter
 
 from kiln.cli import _options
 from kiln.formats.oci import short
 from kiln.formats.schema import Json
-from kiln.release.diff import compare
+from kiln.release.diff import compare, describe
 from kiln.release.kernels import readable
 from kiln.release.oci import refs
 from kiln.system import text
@@ -56,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
     for section, title in (_TITLES | _RARE_TITLES).items():
         if report[section]:
             print(f"\n{title}")
-            text.table((name, _change(**change)) for name, change in report[section].items())
+            text.table((name, describe(**change)) for name, change in report[section].items())
     _show_kernels(report["kernels"])
     if same := [title.lower() for section, title in _TITLES.items() if report[section] == {}]:
         lead = "Apart from those files, the same" if report["overwrites"] else "Unchanged"
@@ -66,20 +64,6 @@ def run(args: argparse.Namespace) -> int:
             print(f"\n{text.printable(image.name)} has no record, so its contents are not compared.")
     _show_pull(report["pull"])
     return 0
-
-
-def _value(value: object) -> str:
-    if isinstance(value, dict) and value.keys() == {"layer", "contents"}:
-        return f"{_value(value['contents'])} from the layer {value['layer']}"
-    if isinstance(value, str):
-        return short(value) if re.fullmatch(r"(sha256:)?[0-9a-f]{64}", value) else value
-    return "set" if value is True else json.dumps(value, ensure_ascii=False)
-
-
-def _change(old: object, new: object) -> str:
-    if old is None or new is None:
-        return f"added: {_value(new)}" if old is None else f"removed: {_value(old)}"
-    return f"{_value(old)} -> {_value(new)}"
 
 
 def _show_kernels(libraries: Json | None) -> None:

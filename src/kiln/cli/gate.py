@@ -1,24 +1,27 @@
-"""Measure a candidate against a channel's pinned release, and keep the evidence for `kiln promote`.
+"""Measure candidates against a channel's pinned release, and keep the evidence for `kiln promote`.
 
+Name one candidate, or give the plan [[arms]], which are ranked in one run.
 The pinned release is stopped while the gates run, unless this is a spare node, and is started
 again however they end.
 Run the same command again to resume an interrupted run.
 """
 
 import argparse
+import shlex
 from dataclasses import asdict
 from pathlib import Path
 
 from kiln.cli import _options
 from kiln.errors import KilnError, UsageError
-from kiln.gate import promotion
-from kiln.gate.evidence import Evidence
-from kiln.gate.judge import verdict
+from kiln.gate import job as jobs
+from kiln.gate.evidence import SEAL, Evidence
+from kiln.gate.judge import standings, verdict
+from kiln.gate.night import Night
 from kiln.gate.plan import plan_file
-from kiln.gate.report import page
+from kiln.gate.report import night_summary, page
 from kiln.gate.run import runner
-from kiln.release.oci.names import Reference
 from kiln.release.weights import listing
+from kiln.system import times
 from kiln.system.text import printable, table
 
 GROUP = "gate"
@@ -26,13 +29,21 @@ GROUP = "gate"
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("channel", nargs="?", metavar="CHANNEL")
-    parser.add_argument("image", nargs="?", metavar="REPO@sha256:DIGEST", help="the candidate")
+    parser.add_argument("image", nargs="?", metavar="REPO@sha256:DIGEST", help="the candidate, or its bundle")
     parser.add_argument("--plan", type=Path, metavar="FILE", help="what differs from the production plan")
     parser.add_argument(
         "--evidence",
         type=Path,
         metavar="FOLDER",
         help="where runs are kept (default: evidence, beside the ledger)",
+    )
+    parser.add_argument(
+        "--arm", action="append", default=[], metavar="NAME", help="run only this arm of the plan; repeatable"
+    )
+    parser.add_argument(
+        "--back-by",
+        metavar="TIME",
+        help="when production must be serving again, as in 07:00 or 2026-01-02T07:00",
     )
     instead = parser.add_mutually_exclusive_group()
     instead.add_argument(
@@ -68,6 +79,8 @@ def run(args: argparse.Namespace) -> int:
         args.serve_args,
         args.env,
         args.weights,
+        args.arm,
+        args.back_by,
     )
     if (args.print_plan or args.recompute) and any(of_a_run):
         raise UsageError(
@@ -77,20 +90,23 @@ def run(args: argparse.Namespace) -> int:
         print(plan_file.default_text(), end="")
         return 0
     if args.recompute:
-        evidence = Evidence(args.recompute)
-        evidence.verify()
-        return _show(evidence, verdict.judge(evidence), args.json)
-    if not args.image:
+        kept = Night(args.recompute) if Night(args.recompute).has(Night.HEADER) else Evidence(args.recompute)
+        kept.verify()
+        return _show(kept, args)
+    if not args.channel:
         raise UsageError("name a channel and a candidate: kiln gate CHANNEL REPO@sha256:DIGEST")
-    job = promotion.job(
+    back_by = None if args.back_by is None else times.parse(args.back_by, "--back-by", ahead=True)
+    job = jobs.make(
         args.ledger,
         args.channel,
-        Reference.parse(args.image),
+        jobs.source_of(args.image) if args.image else None,
         plan_path=args.plan,
         root=args.evidence,
         launch=_options.launch(args),
-        plain_http=args.plain_http,
+        names_settings=bool(args.serve_args or args.env),
         weights=listing.load(args.weights) if args.weights else None,
+        only=args.arm,
+        plain_http=args.plain_http,
     )
     if args.estimate:
         estimate = runner.estimate(job)
@@ -99,14 +115,44 @@ def run(args: argparse.Namespace) -> int:
         else:
             print(estimate.describe())
         return 0
-    finish = promotion.gate(args.ledger, job, reason=args.reason, by=args.by)
-    status = _show(finish.evidence, finish.verdict, args.json)
+    finish = runner.run(job, back_by=back_by, reason=args.reason, by=args.by)
+    if isinstance(finish.records, Evidence) and not finish.records.has(SEAL):
+        raise KilnError(
+            "; ".join(["the time ran out before a verdict; the same command goes on", *finish.problems])
+        )
+    status = _show(finish.records, args)
     if finish.problems:
         raise KilnError(finish.problems[0])
     return status
 
 
-def _show(evidence: Evidence, result: verdict.Verdict, as_json: bool) -> int:
+def _show_night(night: Night, args: argparse.Namespace) -> int:
+    result = standings.of(night)
+    if words := night_summary.promote_words(night, result):
+        if args.evidence or args.recompute or "--evidence" in words:
+            words[5:] = ["--evidence", str(night.path)]
+        words += ["--ledger", str(args.ledger)] * (args.ledger != Path("releases.jsonl"))
+        words += ["--plain-http"] * args.plain_http
+    facts = {
+        "channel": night.run["channel"],
+        "control": night.baseline.image,
+        "evidence": night.digest() if night.has(SEAL) else None,
+        "folder": str(night.path),
+        "report": str(night.path / page.FILE),
+        "promote": shlex.join(words) or None,
+    }
+    if args.json:
+        _options.print_json(facts | night_summary.to_json(night, result))
+    else:
+        print(*night_summary.lines(night, result), "", sep="\n")
+        table([("baseline", facts["control"]), *((key, facts[key]) for key in ("report", "promote"))], "")
+    return 0 if result.winner else 1
+
+
+def _show(evidence: Evidence | Night, args: argparse.Namespace) -> int:
+    if isinstance(evidence, Night):
+        return _show_night(evidence, args)
+    result, as_json = verdict.judge(evidence), args.json
     facts = {
         "channel": evidence.run["channel"],
         "candidate": evidence.candidate.image,

@@ -14,7 +14,8 @@ BY_REFERENCE = (
     f"The API key goes in {API_KEY} where you deploy, and `kiln site CHANNEL --secret-env NAME` "
     "passes any other variable the same way"
 )
-_SHORTEST = 8  # in running text a shorter value, such as EMPTY, would match ordinary words
+SHORTEST = 8  # in running text a shorter value, such as EMPTY, would match ordinary words
+_remembered: set[str] = set()
 
 _ALWAYS = re.compile(
     r"(PASSWORD|PASSWD|PASSPHRASE|SECRET|(API|ACCESS|SECRET|PRIVATE)_?KEYS?|(HF|HUB|API|ACCESS|AUTH)_?TOKEN"
@@ -29,7 +30,7 @@ _HARMLESS = re.compile(
 _LABELLED = re.compile(
     r"(?<![\w.-])(?P<label>Bearer|[\w.-]{0,80}?(?i:keys?|token|secret|password|passwd|passphrase))"
     r"""(?P<joint>=|\\?["']: *\[?| +)(?P<quote>\\?["']|)(?![$\[-])[^\s'"\\;,&|)]"""
-    f"{{{_SHORTEST},}}"
+    f"{{{SHORTEST},}}"
 )
 # Each of these ends with a secret. Its first group is the text before the secret, which stays.
 _TELLTALES = [
@@ -66,10 +67,18 @@ def is_secret(name: str) -> bool:
     return bool(_ALWAYS.search(words) or usually)
 
 
+def remember(value: str) -> None:
+    """Mask this value from now on, wherever it stands."""
+    if len(value) >= SHORTEST:
+        _remembered.add(value)
+
+
 def mask(text: str) -> str:
     """`text` without the secrets of this process's environment, nor any that a label gives away."""
+    for value in sorted(_remembered, key=len, reverse=True):
+        text = text.replace(value, MASK)
     for name, value in os.environ.items():
-        if len(value) >= _SHORTEST and is_secret(name):
+        if len(value) >= SHORTEST and is_secret(name):
             text = text.replace(value, MASK)
     for telltale in _TELLTALES:
         text = telltale.sub(rf"\1{MASK}", text)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, TypedDict, TypeVar
 
 from kiln.errors import KilnError
 from kiln.formats import schema
@@ -27,6 +27,8 @@ RUN = "run.json"
 SEAL = "SHA256SUMS"
 DONE = "step.json"
 WEIGHTS = "weights.json"
+FINALISTS = "arms"
+_Kind = TypeVar("_Kind", bound="Records")
 # File managers and archivers leave these in any folder that a reviewer opens. No verdict reads them.
 _LITTER = re.compile(
     r"__MACOSX/.*|(.*/)?(\._[^/]*|\.DS_Store|Thumbs\.db|[Dd]esktop\.ini|\.directory|[^/]*:Zone\.Identifier)"
@@ -113,41 +115,10 @@ class Folder:
         files.write(self.path / name, text)
 
 
-class Evidence(Folder):
-    @cached_property
-    def run(self) -> dict[str, Any]:
-        """What was measured: channel, sides, plan, gates, the inputs' hashes and the hardware."""
-        if not self.has(RUN):
-            raise KilnError(f"{self.path} is not a gate's evidence: it has no {RUN}")
-        run, what = self.json(RUN), str(self.path / RUN)
-        schema.check_version(run.get("version") if isinstance(run, dict) else None, VERSION, what, "version")
-        gates = schema.typed(run, _Run, what)["gates"]
-        if not gates or gates != [gate for gate in GATES if gate in gates]:
-            raise KilnError(
-                f"{what} is malformed: its gates must be some of {', '.join(GATES)}, in that order"
-            )
-        return dict(run)
+class Records(Folder):
+    """A folder of steps, which is sealed when its run ends."""
 
-    @property
-    def version(self) -> int:
-        return int(self.run["version"])
-
-    @cached_property
-    def plan(self) -> Plan:
-        return plan_file.from_evidence(self.run["plan"], self.version, str(self.path / RUN))
-
-    @property
-    def baseline(self) -> Side:
-        return Side.from_json(self.run[BASELINE])
-
-    @property
-    def candidate(self) -> Side:
-        return Side.from_json(self.run[CANDIDATE])
-
-    @property
-    def weights(self) -> Listing | None:
-        """The list of the candidate's weights."""
-        return Listing.from_json(self.json(WEIGHTS), str(self.path / WEIGHTS)) if self.has(WEIGHTS) else None
+    HEADER = RUN  # the file that says what the run measures
 
     def steps_of(self, gate: str) -> list[str]:
         """The names of those that are done."""
@@ -181,7 +152,7 @@ class Evidence(Folder):
     def verify(self) -> str:
         """The evidence's digest, once every file is seen to be as it was sealed."""
         if not self.has(SEAL):
-            if self.has(RUN):
+            if self.has(self.HEADER):
                 raise KilnError(
                     f"the run in {self.path} has not finished; run `kiln gate` again to resume it"
                 )
@@ -209,8 +180,61 @@ class Evidence(Folder):
         }
 
 
+class Evidence(Records):
+    """One candidate's way through the gates."""
+
+    @cached_property
+    def run(self) -> dict[str, Any]:
+        """What was measured: channel, sides, plan, gates, the inputs' hashes and the hardware."""
+        if not self.has(RUN):
+            raise KilnError(f"{self.path} is not a gate's evidence: it has no {RUN}")
+        run, what = self.json(RUN), str(self.path / RUN)
+        schema.check_version(run.get("version") if isinstance(run, dict) else None, VERSION, what, "version")
+        gates = schema.typed(run, _Run, what)["gates"]
+        if not gates or gates != [gate for gate in GATES if gate in gates]:
+            raise KilnError(
+                f"{what} is malformed: its gates must be some of {', '.join(GATES)}, in that order"
+            )
+        return dict(run)
+
+    @property
+    def version(self) -> int:
+        return int(self.run["version"])
+
+    @cached_property
+    def plan(self) -> Plan:
+        return plan_file.from_evidence(self.run["plan"], self.version, str(self.path / RUN))
+
+    @property
+    def share(self) -> float:
+        """The part of the gate's error rate that this run may spend. The finalists of one night divide it."""
+        share = float(self.run.get("share", 1))
+        if not 0 < share <= 1:
+            raise KilnError(f"{self.path / RUN} is malformed: its share must be above 0 and at most 1")
+        return share
+
+    @property
+    def baseline(self) -> Side:
+        return Side.from_json(self.run[BASELINE])
+
+    @property
+    def candidate(self) -> Side:
+        return Side.from_json(self.run[CANDIDATE])
+
+    @property
+    def weights(self) -> Listing | None:
+        """The list of the candidate's weights."""
+        return Listing.from_json(self.json(WEIGHTS), str(self.path / WEIGHTS)) if self.has(WEIGHTS) else None
+
+
+def default_root(ledger: Path) -> Path:
+    return ledger.parent / "evidence"
+
+
 def all_under(root: Path) -> list[Evidence]:
-    return [Evidence(path.parent) for path in sorted(root.glob(f"*/{RUN}"))]
+    """Those of single runs, and of the finalists of runs with arms. `root` may be one such run."""
+    patterns = (f"*/{RUN}", f"*/{FINALISTS}/*/{RUN}", f"{FINALISTS}/*/{RUN}")
+    return [Evidence(path.parent) for pattern in patterns for path in sorted(root.glob(pattern))]
 
 
 def find(digest: str, roots: Iterable[Path]) -> Evidence | None:
@@ -218,14 +242,18 @@ def find(digest: str, roots: Iterable[Path]) -> Evidence | None:
     return next((evidence for evidence in sealed if evidence.digest() == digest), None)
 
 
-def begin(root: Path, run: dict[str, Any]) -> Evidence:
-    """The unfinished folder of this very run if there is one, or else a new one."""
-    run = json.loads(json.dumps(mask_json({"version": VERSION, **run})))
+def begin(root: Path, run: Json) -> Evidence:
     stem = f"{run['channel']}-{Side.from_json(run[CANDIDATE]).short_digest}"
+    return unfinished_or_new(Evidence, root / stem, {"version": VERSION, **run})
+
+
+def unfinished_or_new(kind: type[_Kind], stem: Path, header: Json) -> _Kind:
+    """The unfinished folder of this very run if there is one, or else a new one, STEM-NUMBER."""
+    header = json.loads(json.dumps(mask_json(header)))
     attempt = 1
-    while (evidence := Evidence(root / f"{stem}-{attempt}")).has(RUN):
-        if not evidence.has(SEAL) and evidence.json(RUN) == run:
-            return evidence
+    while (records := kind(Path(f"{stem}-{attempt}"))).has(kind.HEADER):
+        if not records.has(SEAL) and records.json(kind.HEADER) == header:
+            return records
         attempt += 1
-    evidence.write_json(RUN, run)
-    return evidence
+    records.write_json(kind.HEADER, header)
+    return records

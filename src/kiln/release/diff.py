@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 
 from kiln.formats.flags import parse
+from kiln.formats.oci import short
 from kiln.formats.record import Csrc, Record
 from kiln.formats.schema import Json, decode
 from kiln.release import kernels
@@ -22,6 +23,20 @@ def changes(old: Mapping[str, object], new: Mapping[str, object]) -> Json:
     return {
         name: {"old": old.get(name), "new": new.get(name)} for name in names if old.get(name) != new.get(name)
     }
+
+
+def _value(value: object) -> str:
+    if isinstance(value, dict) and value.keys() == {"layer", "contents"}:
+        return f"{_value(value['contents'])} from the layer {value['layer']}"
+    if isinstance(value, str):
+        return short(value) if re.fullmatch(r"(sha256:)?[0-9a-f]{64}", value) else value
+    return "set" if value is True else json.dumps(value, ensure_ascii=False)
+
+
+def describe(old: object, new: object) -> str:
+    if old is None or new is None:
+        return f"added: {_value(new)}" if old is None else f"removed: {_value(old)}"
+    return f"{_value(old)} -> {_value(new)}"
 
 
 def flags(args: list[str]) -> dict[str, object]:

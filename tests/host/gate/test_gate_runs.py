@@ -185,6 +185,23 @@ def test_a_secret_is_refused_before_production_is_stopped(vllm_site):
     assert "AWS_SECRET_KEY is a secret" in messages
 
 
+def test_the_secrets_of_a_plans_commands_stay_out_of_the_evidence_whatever_prints_them(vllm_site):
+    site, secrets = vllm_site, ["by-reference-1", "in-the-plan-2", "in-a-command-3"]
+    _, new = pair(site, "command")
+    site.plan["secrets"] = ["LOGIN"]
+    site.plan["command"] = {"run": 'set -- --api-key in-the-plan-2; echo "$LOGIN, $2 and $LOGIN"'}
+    site.plan["server"]["hardware"] = "MY_TOKEN=in-a-command-3; echo node $MY_TOKEN"
+    assert "the variable LOGIN, which must be set" in site.gate(new)[2]
+    site.environment["LOGIN"] = secrets[0]
+
+    status, result, messages = site.gate(new)
+
+    kept = "".join(path.read_text() for path in Path(result["folder"]).rglob("*.*")) + messages
+    assert (status, [secret for secret in secrets if secret in kept]) == (0, [])
+    assert "[key], [key] and [key]" in kept
+    assert "command.run holds a secret" in messages
+
+
 def test_a_second_run_is_refused_wherever_it_keeps_its_evidence_or_its_ledger(vllm_site, tmp_path):
     site = vllm_site
     _, new = pair(site, "command")

@@ -4,7 +4,7 @@ import pytest
 
 from kiln.errors import KilnError
 from kiln.formats.launch import Launch
-from kiln.gate import promotion
+from kiln.gate import job as jobs
 from kiln.release.oci.names import Reference
 from tests.host.release import site as sites
 from tests.support.commands import kiln
@@ -17,9 +17,9 @@ def job(tmp_path, monkeypatch):
         kiln("pin", "prod", image)
 
         def job(plan="", *args):
-            path.write_text(f"[server]\n{plan}")
+            path.write_text(f"gates = ['startup']\n[server]\n{plan}")
             options = {"plan_path": path, "root": None, "launch": Launch(args=args), "plain_http": False}
-            return promotion.job(site.ledger, "prod", Reference.parse(image), **options)
+            return jobs.make(site.ledger, "prod", Reference.parse(image), **options)
 
         yield job
 
@@ -30,7 +30,7 @@ def test_the_sides_run_as_the_site_has_it(job):
 
     def arguments():
         launcher = job().launcher
-        return launcher._service(launcher.candidate).arguments
+        return launcher._service(launcher.candidates[0]).arguments
 
     assert "--host=127.0.0.1" not in arguments()
     kiln("site", "prod", "--extra-args=--network host")

@@ -166,7 +166,7 @@ def test_one_image_with_two_settings_is_two_candidates(desk, ledger):
     channel = ledger_file.read(desk.path).channel("prod")
 
     def meant(**env):
-        return attempts.latest(desk.root, channel, attempts.Wanted(NEW, Launch(env=env), bool(env))).path
+        return attempts.latest([desk.root], channel, attempts.Wanted(NEW, Launch(env=env), bool(env))).path
 
     assert (meant(A="1"), meant(A="2")) == (first.path, second.path)
     assert desk.approve(first)

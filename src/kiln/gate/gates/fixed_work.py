@@ -19,7 +19,7 @@ from kiln.gate.run.side import BASELINE, CANDIDATE
 from kiln.gate.run.steps import Run, Step, Task
 
 NAME = "fixed-work"
-_WARM_UP = "warm-up"
+WARM_UP = "warm-up"
 
 
 def starts(plan: FixedWork, count: int) -> dict[str, str]:
@@ -40,7 +40,7 @@ def loads(plan: FixedWork) -> dict[str, Load]:
     waves = min(2, plan.requests_per_stream)
     alone = Load(1, plan.first_token_requests, plan.input_tokens, 2, plan.seed)
     return {
-        _WARM_UP: load(plan.streams, waves, 0),
+        WARM_UP: load(plan.streams, waves, 0),
         **({figures.ALONE_FILE: alone} if alone.requests else {}),
         figures.FULL_FILE: load(plan.streams, plan.requests_per_stream, 1),
         **{figures.step_file(n): load(n, plan.step_requests_per_stream, 1 + n) for n in plan.steps},
@@ -93,7 +93,11 @@ def _measure(step: Step) -> None:
     }
     if step.plan.agent_loop.turns:
         work[figures.AGENTS_FILE] = partial(agents.run, step, figures.AGENTS_FILE)
-    work.pop(_WARM_UP)()
+    warm_up_and_time(step, work)
+
+
+def warm_up_and_time(step: Step, work: dict[str, Callable[[], None]]) -> None:
+    work.pop(WARM_UP)()
     compiled = _compilations(step)
     for name, measure in work.items():
         measure()
@@ -111,7 +115,7 @@ def _compilations(step: Step) -> int:
 def judge(evidence: Evidence) -> Outcome:
     """By the first look that decides, or else the last that the run reached."""
     plan = evidence.plan.fixed_work
-    first, *later = schedule.looks(plan)
+    first, *later = schedule.looks(plan, evidence.share)
     outcome = _judge_at(evidence, first)
     for look in later:
         reached = all((evidence / name).has(DONE) for name in starts(plan, look.starts))
@@ -124,14 +128,14 @@ def _judge_at(evidence: Evidence, look: Look) -> Outcome:
     plan, loop = evidence.plan.fixed_work, evidence.plan.agent_loop
     roles, timed = (
         starts(plan, look.starts),
-        {name: load for name, load in loads(plan).items() if name != _WARM_UP},
+        {name: load for name, load in loads(plan).items() if name != WARM_UP},
     )
     results = {name: {step: Result.read(evidence / step, name) for step in roles} for name in timed}
     if loop.turns:
         name = figures.AGENTS_FILE
         results[name] = {step: agents.read(evidence / step, name) for step in roles}
     for name, each in results.items():
-        for problem in _unequal_work(name, timed.get(name), each, evidence.plan.server.vllm):
+        for problem in unequal_work(name, timed.get(name), each, evidence.plan.server.vllm):
             return Outcome.of(NAME, [Check("not compared, as the runs did unequal work", False, problem)], "")
     workloads = {
         name: {
@@ -169,7 +173,7 @@ def _reason(verdict: str, rows: list[Row], count: int) -> str:
     return reason
 
 
-def _unequal_work(name: str, load: Load | None, results: dict[str, Result], is_vllm: bool) -> Iterator[str]:
+def unequal_work(name: str, load: Load | None, results: dict[str, Result], is_vllm: bool) -> Iterator[str]:
     """`load` is None for the agent loop, whose driver has counted each reply's tokens."""
     first_step, first = next(iter(results.items()))
     for step, result in results.items():

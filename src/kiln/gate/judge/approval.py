@@ -12,6 +12,7 @@ from kiln.gate.evidence import Evidence, json_digest
 from kiln.gate.judge import attempts, verdict
 from kiln.gate.judge.outcome import FAILED
 from kiln.gate.plan.model import DEMANDED_BY_DEFAULT
+from kiln.gate.run import hardware
 from kiln.gate.run.side import Side
 from kiln.release.ledger.channel import Channel
 from kiln.release.ledger.entries import AnyEntry, Entry, GateEntry
@@ -74,6 +75,7 @@ def approve(evidence: Evidence, channel: Channel, digest: str, roots: Sequence[P
         "evidence": sealed,
         "control": current.image.digest,
         "gates": gates,
+        "hardware": hardware.gpus(evidence.run["hardware"]),
         "plan": json_digest(evidence.run["plan"]),
         **({"unseen": result.unseen} if result.unseen else {}),
     }

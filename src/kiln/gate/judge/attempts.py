@@ -66,10 +66,10 @@ def with_launch(run: GateEntry, roots: Sequence[Path]) -> GateEntry:
     return run
 
 
-def latest(root: Path, channel: Channel, wanted: Wanted) -> Evidence:
+def latest(roots: Sequence[Path], channel: Channel, wanted: Wanted) -> Evidence:
     """The evidence of the latest run on the candidate, so an old pass never outweighs a new failure."""
     tried = [
-        (with_launch(run, [root]), then) for run, then in _runs(channel) if run.candidate == wanted.digest
+        (with_launch(run, roots), then) for run, then in _runs(channel) if run.candidate == wanted.digest
     ]
     fitting = [(run, then) for run, then in tried if wanted.fits(run.candidate, run.launch, run.weights)]
     if not fitting:
@@ -95,10 +95,10 @@ def latest(root: Path, channel: Channel, wanted: Wanted) -> Evidence:
         raise KilnError(
             f"{wanted.digest} failed at the stage {last.stage}, as the arm {last.arm}, at {last.time}"
         )
-    if evidence := evidences.find(last.evidence, [root]):
+    if evidence := evidences.find(last.evidence, roots):
         return evidence
     raise KilnError(
-        f"no folder in {root} is the evidence that the ledger names for the run of {last.time} "
+        f"no folder in {roots[0]} is the evidence that the ledger names for the run of {last.time} "
         f"({last.evidence}): it has been edited, or lies elsewhere (--evidence FOLDER)"
     )
 

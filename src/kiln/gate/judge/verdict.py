@@ -7,7 +7,7 @@ from kiln.errors import KilnError
 from kiln.formats.server_log import Check
 from kiln.gate.evidence import DONE, Evidence
 from kiln.gate.gates import accuracy, command, fixed_work, long_context, replay, startup
-from kiln.gate.judge.compare import TOO_NOISY
+from kiln.gate.judge.compare import TOO_NOISY, Row
 from kiln.gate.judge.outcome import FAILED, NOT_NEEDED, NOT_RUN, Outcome
 from kiln.gate.measure import kernel_time
 from kiln.gate.run import logs
@@ -46,6 +46,11 @@ class Verdict:
         """The gate that failed. A definite failure says more than figures that were too noisy."""
         failed = [outcome for outcome in self.outcomes if outcome.status == FAILED]
         return min(failed, key=only_too_noisy, default=None)
+
+    @property
+    def headline(self) -> Row | None:
+        """Throughput at full load, if fixed work was compared."""
+        return next((outcome.rows[0] for outcome in self.outcomes if outcome.rows), None)
 
     @property
     def reason(self) -> str:

@@ -9,11 +9,11 @@ from kiln.gate.plan.model import FEWEST_STARTS, GATES, Plan, Server
 _COMMAND_KEYS = {
     "docker": (),
     "podman": (),
-    "commands": ("start", "stop", "identify", "logs", "restore", "traces"),
+    "commands": ("start", "stop", "identify", "logs", "restore", "traces", "job"),
     "running": ("identify", "logs", "candidate_url", "traces"),
 }
 _LARGEST = 2_000_000  # as seconds, about the longest that the system will wait
-_OPTIONAL = ("restore", "traces")
+_OPTIONAL = ("restore", "traces", "job")
 
 
 def problems(plan: Plan) -> Iterator[str]:
@@ -22,6 +22,8 @@ def problems(plan: Plan) -> Iterator[str]:
             yield f"unknown gate {gate!r}; the gates are {', '.join(GATES)}"
     yield from _server_problems(plan.server)
     yield from _range_problems(plan)
+    if len(plan.arms) > 1 and plan.server.runtime == "running":
+        yield 'with runtime = "running" there is one candidate, and the plan has several [[arms]]'
     startup = plan.startup
     for pattern in [*startup.expect, *startup.forbid, *startup.allow, *startup.effects.values()]:
         try:
@@ -48,7 +50,7 @@ def _server_problems(server: Server) -> Iterator[str]:
     if server.runtime not in _COMMAND_KEYS:
         yield f"server.runtime must be one of {', '.join(_COMMAND_KEYS)}, not {server.runtime!r}"
         return
-    for key in ("start", "stop", "identify", "logs", "restore", "candidate_url", "traces"):
+    for key in ("start", "stop", "identify", "logs", "restore", "candidate_url", "traces", "job"):
         used, given = key in _COMMAND_KEYS[server.runtime], bool(getattr(server, key).strip())
         if given and not used:
             yield f'server.{key} has no use with runtime = "{server.runtime}"; set server.runtime'
@@ -82,6 +84,7 @@ def _range_problems(plan: Plan) -> Iterator[str]:
         "server.start_timeout_s": (plan.server.start_timeout_s, 1),
         "server.work_timeout_s": (plan.server.work_timeout_s, 1),
         "server.gpus": (plan.server.gpus, -1),
+        "screening.finalists": (plan.screening.finalists, 1),
         "fixed-work.repetitions": (work.repetitions or 3, 3),
         "fixed-work.starts": (work.starts, FEWEST_STARTS),
         "fixed-work.extra_time_s": (work.extra_time_s, 0),
@@ -116,6 +119,8 @@ def _range_problems(plan: Plan) -> Iterator[str]:
         if value > _LARGEST and place != "fixed-work.seed":
             yield f"{place} must be at most {_LARGEST:,}"
     fractions = {
+        "screening.spread": plan.screening.spread,
+        "screening.kernel_margin": plan.screening.kernel_margin,
         "fixed-work.margin": work.margin,
         "fixed-work.ttft_margin": work.ttft_margin,
         "accuracy.max_score_drop": accuracy.max_score_drop,

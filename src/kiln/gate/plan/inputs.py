@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from kiln.errors import KilnError
 from kiln.gate.evidence import json_digest
 from kiln.gate.gates import accuracy, command, replay
 from kiln.gate.plan.model import Plan
-from kiln.gate.run.launchers.base import Launcher
-from kiln.gate.run.side import numeric_differences
+from kiln.gate.run.side import Side, numeric_differences
 
 
 @dataclass(frozen=True)
@@ -17,8 +17,10 @@ class Inputs:
     counts: dict[str, int] = field(default_factory=dict)  # of questions or calls, by the gate that needs them
 
 
-def read(plan: Plan, gates: Sequence[str], launcher: Launcher, channel: str) -> Inputs:
-    folder, found = launcher.shell.folder, Inputs()
+def read(
+    plan: Plan, gates: Sequence[str], baseline: Side, candidate: Side, folder: Path, channel: str
+) -> Inputs:
+    found = Inputs()
 
     def require(value: str, key: str, gate: str, why: str = "") -> str:
         if not value.strip():
@@ -28,7 +30,7 @@ def read(plan: Plan, gates: Sequence[str], launcher: Launcher, channel: str) -> 
             )
         return value
 
-    differences = numeric_differences(launcher.baseline, launcher.candidate, plan.accuracy.neutral_patches)
+    differences = numeric_differences(baseline, candidate, plan.accuracy.neutral_patches)
     if accuracy.NAME in gates and differences:
         why = f", as the candidate may compute other numbers ({differences[0]})"
         path = folder / require(plan.accuracy.questions, "accuracy.questions", accuracy.NAME, why)

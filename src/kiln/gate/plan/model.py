@@ -1,10 +1,12 @@
 """The plan of a gate run. default.toml says what each key means."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-VERSION = 1
+from kiln.formats.launch import Launch
+
+VERSION = 2
 GATES = ("startup", "fixed-work", "accuracy", "replay", "long-context", "command")
 # For a channel with no policy. The other two exist only where a site has recorded calls, or a command.
 DEMANDED_BY_DEFAULT = ("startup", "fixed-work", "accuracy", "long-context")
@@ -32,6 +34,7 @@ class Server:
     restore: str
     candidate_url: str
     traces: str
+    job: str
     spare: bool
 
 
@@ -44,6 +47,14 @@ class Startup:
     allow: list[str]
     effects: dict[str, str]
     extra_body: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Screening:
+    spread: float
+    finalists: int
+    kernels: bool
+    kernel_margin: float
 
 
 @dataclass(frozen=True)
@@ -115,10 +126,22 @@ class Estimate:
 
 
 @dataclass(frozen=True)
+class Arm:
+    """One of the plan's [[arms]]."""
+
+    name: str
+    image: str  # empty: the one on the command line, or else the pinned one
+    launch: Launch
+    weights: str  # a folder or a list, as for --weights
+
+
+@dataclass(frozen=True)
 class Plan:
     version: int
     gates: list[str]
+    secrets: list[str]
     server: Server
+    screening: Screening
     startup: Startup
     fixed_work: FixedWork
     agent_loop: AgentLoop
@@ -127,6 +150,7 @@ class Plan:
     long_context: LongContext
     command: Command
     estimate: Estimate
+    arms: list[Arm] = field(default_factory=list)
 
     def chosen_gates(self, demanded: Iterable[str]) -> list[str]:
         inputs = {"replay": self.replay.calls, "command": self.command.run}

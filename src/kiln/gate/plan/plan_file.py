@@ -10,7 +10,7 @@ from typing import Any, get_type_hints
 from kiln.errors import KilnError
 from kiln.formats import schema
 from kiln.gate import nesting
-from kiln.gate.plan import checks
+from kiln.gate.plan import arms, checks
 from kiln.gate.plan.model import VERSION, Plan
 from kiln.system.textfile import read_text
 
@@ -21,10 +21,6 @@ else:
 
 # What the runs that wrote version 1 evidence did not do.
 _NOT_IN_VERSION_1 = {"extra_time_s": 0, "first_token_requests": 0, "kernel_time": False}
-
-
-class _Invalid(Exception):
-    """Something wrong in a plan; `load` adds the file's name."""
 
 
 def default_text() -> str:
@@ -56,11 +52,11 @@ def from_table(table: dict[str, Any], source: str) -> Plan:
     schema.check_version(table.get("version", VERSION), VERSION, source, "version")
     try:
         if nesting.too_deep(table):
-            raise _Invalid("it is nested too deeply")
-        plan: Plan = _build(Plan, tomllib.loads(default_text()), table, "")
+            raise KilnError("it is nested too deeply")
+        plan: Plan = _build(Plan, tomllib.loads(default_text()) | {"arms": []}, table, "")
         for problem in checks.problems(plan):
-            raise _Invalid(problem)
-    except _Invalid as error:
+            raise KilnError(problem)
+    except KilnError as error:
         raise KilnError(f"{source}: {error}") from None
     return plan
 
@@ -74,18 +70,20 @@ def _build(kind: Any, defaults: dict[str, Any], given: dict[str, Any], prefix: s
     names = {_spelling(key): key for key in defaults}
     values = {_spelling(key): value for key, value in given.items()}
     if len(values) < len(given):
-        raise _Invalid(f"[{prefix.rstrip('.')}] has one key twice, spelt with - and with _")
+        raise KilnError(f"[{prefix.rstrip('.')}] has one key twice, spelt with - and with _")
     for key in given:
         if _spelling(key) not in names:
-            raise _Invalid(f"unknown key {prefix}{key}; {_suggestion(key, defaults)}")
+            raise KilnError(f"unknown key {prefix}{key}; {_suggestion(key, defaults)}")
     fields = {}
     for name, hint in get_type_hints(kind).items():
         default, place = defaults[names[name]], prefix + names[name]
         value = values.get(name, default)
         if dataclasses.is_dataclass(hint):
             if not isinstance(value, dict):
-                raise _Invalid(f"{place} must be a table, [{place}], not {value!r}")
+                raise KilnError(f"{place} must be a table, [{place}], not {value!r}")
             fields[name] = _build(hint, default, value, f"{place}.")
+        elif name == "arms":
+            fields[name] = arms.parse(value)
         else:
             fields[name] = _typed(value, hint, place)
     return kind(**fields)
@@ -102,13 +100,13 @@ def _suggestion(key: str, known: dict[str, Any]) -> str:
 
 def _typed(value: Any, hint: Any, place: str) -> Any:
     if problem := schema.problem(value, hint, place):
-        raise _Invalid(problem)
+        raise KilnError(problem)
     try:
         json.dumps(value, allow_nan=False)
     except (TypeError, ValueError):
-        raise _Invalid(f"{place} cannot be sent as JSON; put it in quotes") from None
+        raise KilnError(f"{place} cannot be sent as JSON; put it in quotes") from None
     if any(
         isinstance(each, str) and "\0" in each for each in (value if isinstance(value, list) else [value])
     ):
-        raise _Invalid(f"{place} holds a NUL character")
+        raise KilnError(f"{place} holds a NUL character")
     return value

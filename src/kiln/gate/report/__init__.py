@@ -1,1 +1,1 @@
-"""The page that people read after a gate run."""
+"""What people read after a gate run."""

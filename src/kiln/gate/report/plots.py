@@ -1,5 +1,6 @@
-"""The report's three plots, as inline SVG."""
+"""The reports' plots, as inline SVG."""
 
+import math
 from collections.abc import Callable, Sequence
 from html import escape
 
@@ -24,9 +25,9 @@ def _line(x1: float, y1: float, x2: float, y2: float, style: str) -> str:
     return f'<line x1="{x1}" y1="{y1}" x2="{x2}" y2="{y2}" class="{style}"/>'
 
 
-def _figure(title: str, axis: str, shapes: Sequence[str]) -> str:
-    drawing = "".join([*shapes, _text(_WIDTH / 2 + 20, _HEIGHT - 4, axis)])
-    svg = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}">{drawing}</svg>'
+def _figure(title: str, axis: str, shapes: Sequence[str], width: int = _WIDTH, height: int = _HEIGHT) -> str:
+    drawing = "".join([*shapes, _text(width / 2 + 20, height - 4, axis)])
+    svg = f'<svg viewBox="0 0 {width} {height}" role="img" aria-label="{escape(title)}">{drawing}</svg>'
     return f"<figure><figcaption>{escape(title)}</figcaption>{svg}</figure>"
 
 
@@ -74,3 +75,33 @@ def intervals(title: str, rows: Sequence[Row]) -> str:
             f'<circle class="{CANDIDATE}" cx="{middle}" cy="{y}" r="3.5"/>',
         ]
     return _figure(title, "right is better; the red tick is the margin", shapes)
+
+
+def ranges(title: str, axis: str, rows: Sequence[tuple[str, Sequence[float], bool]], *, joined: bool) -> str:
+    """A row for each name: its values, and whether to draw them solid.
+
+    If they are `joined` they are a gain between the ends of its interval. Otherwise each is a dot.
+    """
+    width, left, bottom = 480, 130, _TOP + 22 * len(rows)
+    values = [value for _, each, _ in rows for value in each] + [0.0] * joined
+    low, high = min(values), max(values)
+    span = high - low or abs(high) / 10 or 0.01
+    step = min(s for n in (1, 2, 5, 10) if (s := n * 10 ** math.floor(math.log10(span / 5))) >= span / 5)
+    first, last = math.floor(low / step), math.floor(high / step) + 1
+    across, shapes = _scale(first * step, last * step, left, width - 24), []
+    for tick in (number * step for number in range(first, last + 1)):
+        label = f"{100 * tick:+g}%".replace("+0%", "0") if joined else f"{tick:,g}"
+        style = "zero" if joined and not tick else "grid"
+        shapes += [
+            _line(across(tick), _TOP, across(tick), bottom, style),
+            _text(across(tick), bottom + 15, label),
+        ]
+    for index, (name, each, solid) in enumerate(rows):
+        y, style = _TOP + 22 * index + 11, CANDIDATE if solid else "faint"
+        shapes.append(_text(left - 10, y + 4, name if len(name) < 19 else f"{name[:8]}…{name[-9:]}", "end"))
+        shapes += [_line(across(each[0]), y, across(each[-1]), y, style)] * joined
+        shapes += [
+            f'<circle class="{style}" cx="{across(x)}" cy="{y}" r="4"/>'
+            for x in (each[1:2] if joined else each)
+        ]
+    return _figure(title, axis, shapes, width, bottom + 36)

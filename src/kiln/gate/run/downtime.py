@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 
@@ -17,6 +17,7 @@ from kiln.gate.plan.model import Plan
 from kiln.gate.run import schedule
 from kiln.gate.run.launchers.base import Launcher
 from kiln.gate.run.side import BASELINE, CANDIDATE
+from kiln.gate.stages import screening
 
 _REPLY_TOKENS = 320  # of a question or a recorded call
 _NEW_PROMPT_TOKENS = 2000  # of a recorded call, beyond its cached history
@@ -32,6 +33,7 @@ class Estimate:
     extra_s: float  # at most, if the figures are too noisy
     measured: bool  # the time of a load is from an earlier run, and not from the plan's [estimate]
     unbounded: bool  # the user's command comes on top
+    arms: int = 0  # how many are screened before the gates
 
     def describe(self) -> str:
         subject = "production will be down for" if self.down else "production is not touched; the run takes"
@@ -41,7 +43,8 @@ class Estimate:
         )
         extra = f"; at most {_span(self.extra_s)} more if the figures are too noisy" if self.extra_s else ""
         own = "; and as long as command.run takes" if self.unbounded else ""
-        return f"{subject} about {_span(self.seconds)}{loads}{extra}{own}"
+        arms = "; longer if many arms are close, or the leader fails a gate" if self.arms else ""
+        return f"{subject} about {_span(self.seconds)}{loads}{extra}{own}{arms}"
 
 
 def _span(seconds: float) -> str:
@@ -76,6 +79,16 @@ def estimate(
         extra_s=plan.fixed_work.extra_time_s if fixed_work.NAME in gates else 0,
         measured=bool(load_times),
         unbounded=command.NAME in gates and not (step_times.get(command.NAME) or plan.command.timeout_s),
+    )
+
+
+def with_screening(gates: Estimate, plan: Plan, arms: int) -> Estimate:
+    """`gates` is for the one finalist. Before it, each arm and the baseline are started once."""
+    if arms < 2:
+        return gates
+    start_s = gates.load_s + _guess(screening.NAME, plan, {})
+    return replace(
+        gates, loads=gates.loads + arms + 1, seconds=round(gates.seconds + (arms + 1) * start_s), arms=arms
     )
 
 
@@ -140,6 +153,7 @@ def _guess(part: str, plan: Plan, counts: dict[str, int]) -> float:
     return {
         startup.NAME: seconds(1, 1, 0, _REPLY_TOKENS),
         fixed_work.NAME: bench(*fixed_work.loads(plan.fixed_work).values()) + (agents if loop.turns else 0),
+        screening.NAME: bench(*screening.loads(plan.fixed_work).values()),
         kernel_time.NAME: 2 * bench(*kernel_time.loads(plan.fixed_work).values()),
         accuracy.NAME: seconds(plan.accuracy.streams, count, 0, min(_REPLY_TOKENS, plan.accuracy.max_tokens)),
         replay.NAME: seconds(plan.replay.streams, count, _NEW_PROMPT_TOKENS, _REPLY_TOKENS),

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -32,3 +33,16 @@ def describe(plan: Server, shell: Shell) -> dict[str, Any]:
     elif shutil.which("nvidia-smi") and (said := shell.run(["nvidia-smi", *_GPU_QUERY], timeout=300)).ok:
         found["gpus"] = said.output.strip().splitlines()
     return found
+
+
+def gpus(machine: dict[str, Any]) -> str:
+    """The kind of machine, as in "4 x NVIDIA H200". It is what a site's policy compares."""
+    listed = re.findall(r"(?m)^GPU \d+: (.+?) \(UUID", machine.get("server", ""))  # by `nvidia-smi -L`
+    names = Counter(listed or (line.partition(",")[0] for line in machine["gpus"]))
+    return ", ".join(f"{count} x {name}" for name, count in sorted(names.items())) or "unknown GPUs"
+
+
+def summary(machine: dict[str, Any]) -> str:
+    parts = [*([gpus(machine)] if machine["gpus"] else []), machine["cpu"], f"{machine['memory_gib']} GiB"]
+    here = f"{', '.join(parts)} ({machine['host']})"
+    return f"{machine['server']}; measured from {here}" if "server" in machine else here

@@ -1,97 +1,178 @@
-"""One run of the gates, from checking the plan's inputs to sealing the evidence."""
+"""One run, from the estimate to the sealed evidence. A plan's arms are screened, and meet the gates in turn.
+
+A single candidate is the case with nothing to screen.
+"""
 
 import contextlib
 import hashlib
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, replace
+from datetime import datetime
 from pathlib import Path
 
 from kiln.deploy.waiting import ServerFailure
 from kiln.errors import KilnError
+from kiln.formats.schema import Json
 from kiln.gate import evidence as evidences
-from kiln.gate.evidence import Evidence
+from kiln.gate import night as nights
+from kiln.gate.evidence import RUN, SEAL, Evidence
 from kiln.gate.gates import accuracy, fixed_work, long_context
-from kiln.gate.judge import verdict
+from kiln.gate.job import Job, Trial
+from kiln.gate.judge import ranking, standings, verdict
+from kiln.gate.judge.attempts import Notebook
 from kiln.gate.judge.outcome import FAILED
-from kiln.gate.plan import inputs
-from kiln.gate.plan.model import Plan
-from kiln.gate.report import page
+from kiln.gate.night import Night
+from kiln.gate.report import earlier, night_page, night_summary, page
 from kiln.gate.run import downtime, hardware
+from kiln.gate.run.deadline import Deadline, OutOfTime
 from kiln.gate.run.guard import guarded, say
 from kiln.gate.run.launchers.base import QUERY_TIMEOUT_S, Launcher
 from kiln.gate.run.servers import Servers
 from kiln.gate.run.shell import ending
 from kiln.gate.run.side import BASELINE, CANDIDATE, Side
 from kiln.gate.run.steps import CandidateFailed, Run
-from kiln.release.weights.listing import Listing
-from kiln.system import locks
-
-
-@dataclass(frozen=True)
-class Job:
-    channel: str
-    plan: Plan
-    gates: Sequence[str]
-    launcher: Launcher
-    root: Path  # where runs are kept
-    home: Path  # where they are kept by default, which every run on this ledger knows
-    releases: int  # how many the channel has had
-    weights: Mapping[str, Listing]  # the sides' lists, by digest
+from kiln.gate.stages import kernels, screening
+from kiln.release.ledger import ledger_file
+from kiln.system import locks, times
 
 
 @dataclass(frozen=True)
 class Finish:
-    evidence: Evidence
-    verdict: verdict.Verdict
+    records: Evidence | Night  # not sealed, if the time ran out
     problems: list[str]  # with bringing the pinned release back
 
 
 def estimate(job: Job) -> downtime.Estimate:
-    """It checks the plan's inputs and looks at what runs, but changes nothing."""
-    return _estimate(job, inputs.read(job.plan, job.gates, job.launcher, job.channel))
+    """It looks at what runs, but changes nothing."""
+    return downtime.with_screening(_estimate_gates(job), job.plan, len(job.trials))
 
 
-def run_gates(job: Job, *, pinned: Callable[[], Side], announce: Callable[[str, bool], None]) -> Finish:
-    """Run or resume the gates. `pinned` says what to bring back; `announce` gets the evidence's digest."""
-    launcher, shell, plan = job.launcher, job.launcher.shell, job.plan
-    given = inputs.read(plan, job.gates, launcher, job.channel)
+def run(job: Job, *, back_by: datetime | None, reason: str, by: str | None) -> Finish:
+    """Run or resume the job, and note each verdict in the ledger."""
+    launcher = job.launcher
     with _alone(job):
-        expected = _estimate(job, given)
-        facts = {
-            "channel": job.channel,
-            "releases": job.releases,
-            "gates": job.gates,
-            "hardware": hardware.describe(plan.server, shell),
-            "inputs": given.digests,
-            "counts": given.counts,
-            "plan": asdict(plan),
-            BASELINE: launcher.baseline.to_json(),
-            CANDIDATE: launcher.candidate.to_json(),
-        }
-        evidence = evidences.begin(job.root, facts)
-        if launcher.candidate.weights:
-            evidence.write_json(evidences.WEIGHTS, job.weights[launcher.candidate.weights].files)
-        shell.journal = evidence.note_command
-        resuming = any(map(evidence.has, job.gates))
-        say(f"{'resuming' if resuming else 'keeping evidence in'} {evidence.path}")
+        gates = _estimate_gates(job)
+        deadline = Deadline(back_by, gates.load_s if gates.down else 0)
+        deadline.require_time()
+        notebook = Notebook(job.ledger, job.channel, launcher.baseline.digest, reason, by)
+        runner = _Runner(job, deadline, notebook, hardware.describe(job.plan.server, launcher.shell))
+        records = runner.begin()
+        launcher.shell.journal = records.note_command
+        resuming = any(path.is_dir() for path in records.path.iterdir())
+        say(f"{'resuming' if resuming else 'keeping evidence in'} {records.path}")
+        expected = downtime.with_screening(gates, job.plan, len(job.trials))
         say(f"{'from its beginning, ' * resuming}{expected.describe()}")
+        if back_by:
+            say(f"whatever is left undone, the run ends by {times.utc(back_by)}")
         launcher.prepare()
-        if fixed_work.NAME in job.gates or long_context.NAME in job.gates:
+        if expected.arms or fixed_work.NAME in job.gates or long_context.NAME in job.gates:
             _try_load_generator(launcher)
-        servers = Servers(launcher, plan, job.weights)
-        with guarded(shell, lambda: _restore(launcher, pinned)) as problems:
-            _collect(Run(evidence, plan, shell.folder, servers, lambda: _hopeless(evidence)))
-            result = _conclude(evidence)
-            evidence.seal(lambda digest: announce(digest, result.passed))
-    return Finish(evidence, result, problems)
+        with guarded(launcher.shell, lambda: _restore(launcher, lambda: _pinned_now(job))) as problems:
+            try:
+                if isinstance(records, Night):
+                    runner.rank(records, gates.seconds)
+                else:
+                    runner.gate(job.trials[0], records)
+            except OutOfTime:
+                say("the time is up")
+            if isinstance(records, Night):
+                runner.conclude(records)
+    return Finish(records, problems)
 
 
-def _estimate(job: Job, given: inputs.Inputs) -> downtime.Estimate:
+@dataclass(frozen=True)
+class _Runner:
+    job: Job
+    deadline: Deadline
+    notebook: Notebook
+    hardware: Json
+
+    def begin(self) -> Evidence | Night:
+        job, each = self.job, [self._facts(trial) for trial in self.job.trials]
+        if not job.plan.arms:
+            return evidences.begin(job.root, each[0])
+        shared = {key: each[0][key] for key in ("channel", "releases", "gates", "hardware", BASELINE)}
+        own = {key: [facts[key] for facts in each] for key in ("inputs", "differences")}
+        arms, plan = [facts[CANDIDATE] for facts in each], asdict(replace(job.plan, arms=[]))
+        night = nights.begin(job.root, shared | own | {"plan": plan, "arms": arms})
+        earlier.record(night, [job.root, job.home])
+        return night
+
+    def _facts(self, trial: Trial) -> Json:
+        return {
+            "channel": self.job.channel,
+            "releases": self.job.releases,
+            "gates": self.job.gates,
+            "hardware": self.hardware,
+            "inputs": trial.inputs.digests,
+            "counts": trial.inputs.counts,
+            "plan": asdict(trial.plan),
+            "differences": trial.differences,
+            BASELINE: self.job.launcher.baseline.to_json(),
+            CANDIDATE: trial.candidate.to_json(),
+        }
+
+    def rank(self, night: Night, gates_s: float) -> None:
+        """Screen the arms, then give them the gates in that order until one passes."""
+        job, deadline = self.job, self.deadline
+        with deadline.enforced():
+            kernels.collect(night, job.launcher)
+            servers = Servers(job.launcher, job.plan, job.weights, deadline)
+            screening.collect(night, job.plan, servers, lambda: deadline.left() - gates_s)
+        finalists, trials = (
+            screening.judge(night).finalists,
+            {each.candidate.arm: each for each in job.trials},
+        )
+        for arm, share in zip(finalists, ranking.shares(len(finalists)), strict=True):
+            evidence = night.finalist(arm)
+            if not evidence.has(SEAL):
+                say(f"the arm {arm} meets the gates")
+                evidence.write_json(
+                    RUN, {"version": evidences.VERSION, "share": share, **self._facts(trials[arm])}
+                )
+                self.gate(trials[arm], evidence)
+            if verdict.judge(evidence).passed:
+                return
+
+    def gate(self, trial: Trial, evidence: Evidence) -> None:
+        """Every start here is new, so none of them has had a part in choosing the candidate."""
+        job, candidate, shell = self.job, trial.candidate, self.job.launcher.shell
+        if candidate.weights:
+            evidence.write_json(evidences.WEIGHTS, job.weights[candidate.weights].files)
+        shell.journal = evidence.note_command
+        servers = Servers(job.launcher, trial.plan, job.weights, self.deadline)
+        with self.deadline.enforced():
+            _collect(Run(evidence, candidate, trial.plan, shell.folder, servers, lambda: _hopeless(evidence)))
+        result = verdict.judge(evidence)
+        evidence.write_json(verdict.FILE, result.to_json())
+        evidence.write_text(page.FILE, page.page(evidence, result))
+        evidence.seal(lambda digest: self.notebook.note(candidate, digest, result.passed))
+
+    def conclude(self, night: Night) -> None:
+        """A night that ran out of time has its report too, but stays unsealed, so that it can go on."""
+        result = standings.of(night)
+        night.write_json(night_summary.FILE, night_summary.to_json(night, result))
+        night.write_text(page.FILE, night_page.page(night, result))
+
+        def note_early_failures(digest: str) -> None:
+            for arm in result.arms:
+                if arm.status in (standings.LOST, standings.FAILED) and not night.finalist(arm.name).has(
+                    SEAL
+                ):
+                    self.notebook.note(night.arms[arm.name], digest, passed=False, stage=arm.stage)
+
+        if result.is_finished:
+            night.seal(note_early_failures)
+
+
+def _estimate_gates(job: Job) -> downtime.Estimate:
+    """For the candidate that has the most to answer."""
     job.launcher.look()
-    measured = [gate for gate in job.gates if gate != accuracy.NAME or gate in given.counts]
-    return downtime.estimate(job.plan, measured, job.launcher, given.counts, job.root, job.channel)
+    trial = max(job.trials, key=lambda each: len(each.inputs.counts))
+    measured = [gate for gate in job.gates if gate != accuracy.NAME or gate in trial.inputs.counts]
+    return downtime.estimate(trial.plan, measured, job.launcher, trial.inputs.counts, job.root, job.channel)
 
 
 def _collect(run: Run) -> None:
@@ -115,11 +196,17 @@ def _hopeless(evidence: Evidence) -> bool:
     )
 
 
-def _conclude(evidence: Evidence) -> verdict.Verdict:
-    result = verdict.judge(evidence)
-    evidence.write_json(verdict.FILE, result.to_json())
-    evidence.write_text(page.FILE, page.page(evidence, result))
-    return result
+def _pinned_now(job: Job) -> Side:
+    """Someone may have rolled back while the gates ran."""
+    baseline = job.launcher.baseline
+    with contextlib.suppress(KilnError, OSError):
+        current = ledger_file.read(job.ledger).channel(job.channel).pinned()
+        if (current.image.digest, current.launch) != (baseline.digest, baseline.launch):
+            file = current.bundle["file"] if current.bundle else None
+            return Side(
+                BASELINE, str(current.image), {} if current.record else None, current.launch, bundle=file
+            )
+    return baseline
 
 
 def _restore(launcher: Launcher, pinned: Callable[[], Side]) -> None:

@@ -22,12 +22,15 @@ def planned_starts(plan: FixedWork) -> int:
     return 2 * plan.repetitions or plan.starts
 
 
-def looks(plan: FixedWork) -> list[Look]:
-    """Fixed before the first measurement. Time may cut the list short, but nothing can add to it."""
+def looks(plan: FixedWork, share: float = 1) -> list[Look]:
+    """Fixed before the first measurement. Time may cut the list short, but nothing can add to it.
+
+    `share` is the part of the error rate that this run may spend.
+    """
     planned = planned_starts(plan)
     if not plan.extra_time_s:
-        return [Look(planned, TAIL, TAIL)]
-    return [Look(planned + more, tail, tail / 2) for more, tail in _LOOKS]
+        return [Look(planned, share * TAIL, share * TAIL)]
+    return [Look(planned + more, share * tail, share * tail / 2) for more, tail in _LOOKS]
 
 
 def roles(plan: FixedWork, starts: int) -> list[str]:

@@ -11,12 +11,17 @@ from kiln.formats import logged_flags, server_log
 from kiln.gate.measure.api import Api
 from kiln.gate.plan.model import Plan
 from kiln.gate.run import drift, logs
+from kiln.gate.run.deadline import Deadline
 from kiln.gate.run.guard import say
 from kiln.gate.run.launchers.base import Launcher
 from kiln.gate.run.side import Side
 from kiln.release.weights.listing import Listing
 
 _READY = "Application startup complete."
+
+
+class NotAsAsked(KilnError):
+    """The server runs without some setting or file that its side names."""
 
 
 @dataclass(frozen=True)
@@ -29,9 +34,12 @@ class Log:
 
 
 class Servers:
-    def __init__(self, launcher: Launcher, plan: Plan, weights: Mapping[str, Listing]) -> None:
+    def __init__(
+        self, launcher: Launcher, plan: Plan, weights: Mapping[str, Listing], deadline: Deadline
+    ) -> None:
         """`weights` holds the sides' lists, by digest."""
         self.launcher, self._plan, self._weights = launcher, plan, weights
+        self._deadline = deadline
         self.up: Side | None = None
         self.unseen: list[str] = []  # what the server that is up does not show of its launch
         self._measured = False
@@ -49,7 +57,10 @@ class Servers:
         self.confirm(side)
         if starting:
             self._check_launch(side)
-        return round(time.monotonic() - began, 1) if starting else None
+        seconds = time.monotonic() - began
+        if starting and side == self.launcher.baseline:
+            self._deadline.saw_baseline_load(seconds)
+        return round(seconds, 1) if starting else None
 
     def _start(self, side: Side) -> None:
         launcher = self.launcher
@@ -88,10 +99,10 @@ class Servers:
             Api(launcher.url(side)).call("/v1/models").text,
             logged_flags.read(self.raw_log(side)) if asks_vllm else None,
         )
-        other = launcher.baseline if side == launcher.candidate else launcher.candidate
-        unseen = drift.unseen(side, other, seen)
+        others = launcher.candidates if side == launcher.baseline else [launcher.baseline]
+        unseen = list(dict.fromkeys(each for other in others for each in drift.unseen(side, other, seen)))
         if needed := [each.what for each in unseen if each.needed]:
-            raise KilnError(
+            raise NotAsAsked(
                 f"the {side.name} does not show {', '.join(needed)}, so measuring it would vouch for "
                 f"something else. {launcher.how_to_show}"
             )
@@ -99,7 +110,7 @@ class Servers:
         if side.weights:
             faults = launcher.weight_faults(self._weights[side.weights])
             if faults:
-                raise KilnError(f"the {side.name}'s weights are not those that are listed: {faults[0]}")
+                raise NotAsAsked(f"the {side.name}'s weights are not those that are listed: {faults[0]}")
             if faults is None:
                 self.unseen.append("the listed weights")
 

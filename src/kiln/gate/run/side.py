@@ -1,5 +1,6 @@
 """One side of the comparison: an image with its record, its settings and its weights."""
 
+import shlex
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -42,6 +43,9 @@ class Side:
             "arm": self.arm,
             "bundle": self.bundle,
         }
+
+    def describe(self) -> str:
+        return shlex.join([self.short_digest, *self.launch.as_options()])
 
     def may_be(self, digest: str, launch: Launch | None, weights: str | None) -> bool:
         """Whether these name the same candidate. What was not recorded, as None, could have been the same."""

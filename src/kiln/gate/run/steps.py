@@ -10,7 +10,7 @@ from pathlib import Path
 from kiln.deploy.waiting import ServerFailure
 from kiln.errors import KilnError
 from kiln.formats.secrets import mask
-from kiln.gate.evidence import DONE, Evidence, Folder
+from kiln.gate.evidence import DONE, Evidence, Folder, Records
 from kiln.gate.measure.api import Api
 from kiln.gate.plan.model import Plan
 from kiln.gate.run.guard import say
@@ -77,11 +77,15 @@ class Task:
     timed: bool = False  # it needs a start that no other timed step has had
     private: bool = False  # it sends users' text
     optional: bool = False  # its failure is noted, and decides nothing
+    own_faults: tuple[type[KilnError], ...] = ()  # errors that fail this side, and do not stop the run
 
 
 @dataclass
 class Run:
+    """One candidate's way through the gates."""
+
     evidence: Evidence
+    candidate: Side
     plan: Plan  # as the user wrote it; the copy in the evidence has its keys masked
     folder: Path  # the plan's
     servers: Servers
@@ -92,17 +96,8 @@ class Run:
     def baseline(self) -> Side:
         return self.servers.launcher.baseline
 
-    @property
-    def candidate(self) -> Side:
-        return self.servers.launcher.candidate
-
     def do(self, task: Task) -> None:
-        """Do the work on a healthy server, unless an earlier attempt has."""
-        folder = self.evidence / task.name
-        if not folder.has(DONE):
-            self._set_aside(folder, task.name)
-            say(task.name)
-            self._attempt(task, folder)
+        perform(task, self.evidence, self.plan, self.servers)
         if self.evidence.step(task.name)["failure"] and not task.optional:
             raise CandidateFailed
 
@@ -113,51 +108,62 @@ class Run:
                 self.do(task)
                 return
 
-    def _attempt(self, task: Task, folder: Folder) -> None:
-        side, began, clock = task.side, now(), time.monotonic()
-        failure, load_s = None, None
-        try:
-            load_s = self.servers.bring_up(side, to_measure=task.timed)
-            if task.private:
-                self.servers.go_private(side)
-            task.work(Step(side, folder, self.plan, self.servers))
-            self.servers.confirm(side)
-        except (ServerFailure, KilnError) as error:
-            if not (task.optional or isinstance(error, ServerFailure)):
-                raise
-            failure = str(error)
-        try:
-            log = self.servers.log(side)
-        except KilnError as error:
-            if not failure:
-                raise
-            log = Log(f"{error}\n")
-        folder.write_text(LOG, log.kept)
-        if failure and task.optional:
-            say(f"  {task.name} was not recorded: {mask(failure)}")
-            self.servers.forget_if_down()
-        elif failure and side.role != CANDIDATE:
-            raise KilnError(
-                f"the baseline failed, which says nothing of the candidate: {mask(failure)}. "
-                f"See {folder.path / LOG}, then run the command again to resume"
-            )
-        facts = {
-            "role": side.role,
-            "digest": side.digest,
-            "began": began,
-            "ended": now(),
-            "failure": failure,
-            "load_s": load_s,
-            "work_s": round(time.monotonic() - clock - (load_s or 0), 1),
-            "faults": log.faults[:_MOST_FAULTS],
-            "matches": log.matches,
-            "unseen": self.servers.unseen,
-        }
-        folder.write_json(DONE, facts)
 
-    def _set_aside(self, folder: Folder, name: str) -> None:
-        """What an interrupted step left is kept for the reviewer, but never judged."""
-        if folder.path.exists():
-            aside = self.evidence.path / "interrupted"
-            aside.mkdir(exist_ok=True)
-            folder.path.rename(aside / f"{len(list(aside.iterdir())) + 1}-{name.replace('/', '-')}")
+def perform(task: Task, records: Records, plan: Plan, servers: Servers) -> None:
+    """Do the work on a healthy server, unless an earlier attempt has."""
+    folder = records / task.name
+    if not folder.has(DONE):
+        _set_aside(records, folder, task.name)
+        say(task.name)
+        _attempt(task, folder, plan, servers)
+
+
+def _attempt(task: Task, folder: Folder, plan: Plan, servers: Servers) -> None:
+    side, began, clock = task.side, now(), time.monotonic()
+    failure, load_s = None, None
+    try:
+        load_s = servers.bring_up(side, to_measure=task.timed)
+        if task.private:
+            servers.go_private(side)
+        task.work(Step(side, folder, plan, servers))
+        servers.confirm(side)
+    except (ServerFailure, KilnError) as error:
+        if not (task.optional or isinstance(error, (ServerFailure, *task.own_faults))):
+            raise
+        failure = str(error)
+    try:
+        log = servers.log(side)
+    except KilnError as error:
+        if not failure:
+            raise
+        log = Log(f"{error}\n")
+    folder.write_text(LOG, log.kept)
+    if failure and task.optional:
+        say(f"  {task.name} was not recorded: {mask(failure)}")
+        servers.forget_if_down()
+    elif failure and side.role != CANDIDATE:
+        raise KilnError(
+            f"the baseline failed, which says nothing of the candidate: {mask(failure)}. "
+            f"See {folder.path / LOG}, then run the command again to resume"
+        )
+    facts = {
+        "role": side.role,
+        "digest": side.digest,
+        "began": began,
+        "ended": now(),
+        "failure": failure,
+        "load_s": load_s,
+        "work_s": round(time.monotonic() - clock - (load_s or 0), 1),
+        "faults": log.faults[:_MOST_FAULTS],
+        "matches": log.matches,
+        "unseen": servers.unseen,
+    }
+    folder.write_json(DONE, facts)
+
+
+def _set_aside(records: Records, folder: Folder, name: str) -> None:
+    """What an interrupted step left is kept for the reviewer, but never judged."""
+    if folder.path.exists():
+        aside = records.path / "interrupted"
+        aside.mkdir(exist_ok=True)
+        folder.path.rename(aside / f"{len(list(aside.iterdir())) + 1}-{name.replace('/', '-')}")

@@ -49,7 +49,7 @@ def json_lines(entries):
 def toml(value):
     if isinstance(value, dict):
         return "{" + ", ".join(f"{json.dumps(key)} = {toml(item)}" for key, item in value.items()) + "}"
-    return json.dumps(value)
+    return f"[{', '.join(map(toml, value))}]" if isinstance(value, list) else json.dumps(value)
 
 
 def wait_for(condition, seconds=120):
@@ -158,7 +158,7 @@ class Site:
     def begin_gate(self, image, *words):
         plan = self.folder / "plan.toml"
         plan.write_text("".join(f"{key} = {toml(value)}\n" for key, value in self.plan.items()))
-        return self.launch("gate", "prod", image, "--plan", plan, "--json", *words)
+        return self.launch("gate", "prod", *filter(None, [image]), "--plan", plan, "--json", *words)
 
     def gate(self, image, *words):
         """Its exit status, its JSON if it came to a verdict, and its messages."""

@@ -2,6 +2,7 @@
 
 It takes llama.cpp's place in server.sh. With `bench` first it is the load generator, whose timings are
 those of the release's --speeds, one for each of its starts, so that no test hangs on the machine's own.
+The variable SPEED multiplies them, and one that is no number makes the server crash under load.
 """
 
 import argparse
@@ -40,11 +41,14 @@ class Handler(BaseHTTPRequestHandler):
             usage = {"prompt_tokens": len(body["prompt"]), "completion_tokens": body["max_tokens"]}
             self.answer(f"data: {json.dumps({'choices': [{}], 'usage': usage})}\n\ndata: [DONE]\n\n")
         elif self.path == "/v1/completions":
+            if os.environ.get("SPEED", "").isalpha():
+                os._exit(1)
             if Handler.finished == options.compiles_at:
                 print(f"{HEADER}Triton kernel JIT compilation during inference: _a_kernel.", flush=True)
             Handler.finished += body["requests"]
             starts = Path("starts").read_text().split().count(options.tags)
-            self.answer(str(options.speeds[(starts - 1) % len(options.speeds)]))
+            speed = options.speeds[(starts - 1) % len(options.speeds)]
+            self.answer(str(speed * float(os.environ.get("SPEED", "1"))))
         elif "tools" in body:
             self.answer(json.loads((CAPTURED / "strict-tool-call.json").read_text())["reply"])
         else:

@@ -1,7 +1,7 @@
 """What every way of starting servers offers, and the waiting that they share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -28,11 +28,13 @@ class Launcher(ABC):
     writes_command_line = False  # then vLLM's log need not confirm that its flags arrived
     how_to_show = ""  # what to do about a server that does not show its launch
 
-    def __init__(self, plan: Plan, shell: Shell, baseline: Side, candidate: Side) -> None:
-        self.plan, self.shell, self.baseline, self.candidate = plan.server, shell, baseline, candidate
+    def __init__(self, plan: Plan, shell: Shell, baseline: Side, candidates: Sequence[Side]) -> None:
+        self.plan, self.shell, self.baseline, self.candidates = plan.server, shell, baseline, candidates
+        self.sides = [baseline, *candidates]
+        self.runs_jobs = False
         self.stops_production = self.starts_servers and not plan.server.spare
         sites_own = self.starts_servers and any(
-            side.serve_flags.get("profiler-config") for side in (baseline, candidate)
+            side.serve_flags.get("profiler-config") for side in self.sides
         )
         self.profiles = plan.fixed_work.kernel_time and plan.server.vllm and not sites_own
 
@@ -45,7 +47,7 @@ class Launcher(ABC):
 
     def claims(self) -> list[str]:
         """What no other run on this machine may use meanwhile."""
-        urls = (urlsplit(self.url(side)) for side in (self.baseline, self.candidate))
+        urls = (urlsplit(self.url(side)) for side in self.sides)
         local = (None, "localhost", "127.0.0.1", "::1", "0.0.0.0")
         return sorted(
             {
@@ -58,7 +60,7 @@ class Launcher(ABC):
         return self.plan.url.rstrip("/")
 
     def bench_command(self) -> list[str]:
-        """One load generator for both sides, so that it cannot be the difference between them."""
+        """One load generator for every side, so that it cannot be the difference between them."""
         return self.plan.bench or ["vllm", "bench", "serve"]
 
     def tokenizer(self) -> str:
@@ -70,6 +72,10 @@ class Launcher(ABC):
 
     def prepare(self) -> None:  # noqa: B027 (most have nothing to do)
         """Whatever can be done, or can go wrong, while the pinned release still serves."""
+
+    @abstractmethod
+    def run_job(self, side: Side, command: Sequence[str]) -> Said:
+        """Run a command in the side's image, with its GPUs. Only if it `runs_jobs`, and no server is up."""
 
     @abstractmethod
     def start(self, side: Side) -> None:

@@ -30,6 +30,8 @@ def side_variables(side: Side, args: Sequence[str] | None = None) -> dict[str, s
         "KILN_MODEL_REVISION": launch.revision or "",
         "KILN_SERVE_ARGS": shlex.join(launch.args if args is None else args),
         "KILN_ENV": shlex.join(f"{name}={value}" for name, value in launch.env.items()),
+        **({"KILN_ARM": side.arm} if side.arm else {}),
+        **({"KILN_BUNDLE": side.bundle} if side.bundle else {}),
     }
 
 
@@ -39,17 +41,15 @@ class Commands(Launcher):
         "server.identify must print the server's command line, NAME=VALUE variables and weights' folder"
     )
 
-    def __init__(self, plan: Plan, shell: Shell, baseline: Side, candidate: Side) -> None:
-        super().__init__(plan, shell, baseline, candidate)
+    def __init__(self, plan: Plan, shell: Shell, baseline: Side, candidates: Sequence[Side]) -> None:
+        super().__init__(plan, shell, baseline, candidates)
+        self.runs_jobs = bool(plan.server.job)
+        self._started: list[Side] = []  # the latest one, which tells two sides of one image apart
         self.profiles = self.profiles and bool(plan.server.traces)
 
     def look(self) -> None:
         said = self._ask(self.baseline, record=False)
-        if (
-            said.ok
-            and (self.baseline.launch.env or self.candidate.launch.env)
-            and not _VARIABLE.search(said.output)
-        ):
+        if said.ok and any(side.launch.env for side in self.sides) and not _VARIABLE.search(said.output):
             say("warning: server.identify prints no NAME=VALUE, and the run needs it to show --env")
 
     def prepare(self) -> None:
@@ -60,12 +60,14 @@ class Commands(Launcher):
             )
 
     def start(self, side: Side) -> None:
+        self._started = [side]
         started = self._start(self.plan.start, side, self.trial_arguments(side))
         if not started.ok:
             raise ServerFailure(f"its start command {ending(started)}")
 
     def stop(self) -> None:
-        side = self.candidate if self._is_up(self.candidate) else self.baseline
+        up = self.identify(self.candidates[0])
+        side = next((each for each in (*self._started, *self.sides) if up == [each.digest]), self.baseline)
         stopped = self.shell.run(self.plan.stop, env=side_variables(side), timeout=self.plan.start_timeout_s)
         # Failing to stop a server that has died by itself is no fault.
         if not stopped.ok and self.identify(side) is not None:
@@ -85,6 +87,10 @@ class Commands(Launcher):
 
     def logs(self, side: Side) -> Finished:
         return self.shell.run(self.plan.logs, env=side_variables(side), timeout=QUERY_TIMEOUT_S)
+
+    def run_job(self, side: Side, command: Sequence[str]) -> Finished:
+        env = side_variables(side) | {"KILN_COMMAND": shlex.join(command)}
+        return self.shell.run(self.plan.job, env=env, timeout=self.plan.work_timeout_s)
 
     def fetch_traces(self, side: Side, folder: Path) -> None:
         env = side_variables(side) | {"KILN_TRACES": TRACES, "KILN_FOLDER": str(folder)}
@@ -133,7 +139,7 @@ class Running(Commands):
         return (self.plan.candidate_url if side.role == CANDIDATE else self.plan.url).rstrip("/")
 
     def prepare(self) -> None:
-        for side in (self.baseline, self.candidate):
+        for side in self.sides:
             if self.identify(side) is None:
                 raise KilnError(f"server.identify finds no {side.name}; start it at {self.url(side)}")
 

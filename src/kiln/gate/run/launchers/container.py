@@ -2,16 +2,19 @@
 
 import ipaddress
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import combinations
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from kiln.deploy import questions
+from kiln.deploy import loading, questions
 from kiln.deploy.client import Said
 from kiln.deploy.engine import Engine
 from kiln.deploy.render import Service, spec
 from kiln.errors import KilnError
+from kiln.formats.launch import Launch
 from kiln.gate.measure import bench
 from kiln.gate.plan.model import Plan
 from kiln.gate.run.launchers.base import TRACES, Launcher
@@ -29,8 +32,10 @@ class Container(Launcher):
     writes_command_line = True
     how_to_show = "Does the site's --extra-args replace it?"
 
-    def __init__(self, plan: Plan, shell: Shell, baseline: Side, candidate: Side, pinned: Service) -> None:
-        super().__init__(plan, shell, baseline, candidate)
+    def __init__(
+        self, plan: Plan, shell: Shell, baseline: Side, candidates: Sequence[Side], pinned: Service
+    ) -> None:
+        super().__init__(plan, shell, baseline, candidates)
         server, site = plan.server, pinned.site
         self._engine = Engine(server.runtime, run=shell.run)
         volume = server.model_volume or (pinned.model_path if site.runtime != "kubernetes" else None)
@@ -46,8 +51,12 @@ class Container(Launcher):
         self._trial, self._client = f"{pinned.name}.gate", f"{pinned.name}.gate-load"
         self._vacated = False
         # Of another image, nothing says that its vLLM has the flag.
-        self.profiles = self.profiles and bool(baseline.record and candidate.record)
-        self._refuse_one_folder_for_two_checkpoints()
+        self.profiles = self.profiles and all(side.record for side in self.sides)
+        self.runs_jobs = True
+        # The load generator's image. One broken arm must not take it from the others.
+        self._loader = baseline if len(candidates) > 1 and baseline.record else candidates[0]
+        for pair in combinations(self.sides, 2):
+            self._refuse_one_folder_for_two_checkpoints(pair)
         self._require_reachable_sides()
 
     def claims(self) -> list[str]:
@@ -80,7 +89,9 @@ class Container(Launcher):
 
     def prepare(self) -> None:
         self._remove_ours()
-        for side in (self.baseline, self.candidate):
+        for side in self.sides:
+            if side.bundle and not self._image_id(side):
+                loading.load(self._engine, Path(side.bundle), Reference.parse(side.image))
             self._engine.pull(Reference.parse(side.image), self.plan.start_timeout_s)
             volume = self._service(side).model_volume
             if volume.startswith("/") and self._is_local and not _may_be_folder(volume):
@@ -88,7 +99,7 @@ class Container(Launcher):
 
     def bench_command(self) -> list[str]:
         return self.plan.bench or self._engine.job(
-            self._service(self.candidate),
+            self._service(self._loader),
             self._client,
             "vllm",
             ["bench", "serve"],
@@ -97,13 +108,20 @@ class Container(Launcher):
         )
 
     def tokenizer(self) -> str:
-        on_host = self._service(self.candidate).model_volume
+        on_host = self._service(self._loader).model_volume
         return self.plan.tokenizer or (
-            on_host if self.plan.bench else self.candidate.site_flags.model or spec.MODEL
+            on_host if self.plan.bench else self._loader.site_flags.model or spec.MODEL
         )
 
     def start(self, side: Side) -> None:
         self._engine.launch(self._service(side))
+
+    def run_job(self, side: Side, command: Sequence[str]) -> Said:
+        """The entry point runs a command that stands where the model would."""
+        service = self._service(side)
+        launch = Launch(args=tuple(command), env=side.launch.env)
+        self._engine.create(replace(service, launch=launch, model_path=service.model_volume))
+        return self._engine.client.call("start", "--attach", self._trial, timeout=self.plan.work_timeout_s)
 
     def stop(self) -> None:
         self._remove_ours()
@@ -186,7 +204,7 @@ class Container(Launcher):
 
     def _require_reachable_sides(self) -> None:
         """A side that kiln cannot reach would keep production down for a whole time-out, and then fail."""
-        for side in (self.baseline, self.candidate):
+        for side in self.sides:
             service = self._service(side)
             if service.tls != (urlsplit(self.plan.url).scheme == "https"):
                 raise KilnError(
@@ -202,17 +220,17 @@ class Container(Launcher):
                     f"a port is published only on an IP address, and server.url has {service.bind}"
                 ) from None
 
-    def _refuse_one_folder_for_two_checkpoints(self) -> None:
-        sides = (self.baseline, self.candidate)
+    def _refuse_one_folder_for_two_checkpoints(self, sides: Sequence[Side]) -> None:
         ours, theirs = (self._service(side).model_volume for side in sides)
         named = {(side.launch.model, side.launch.revision) for side in sides}
         if (
-            len(named) > 1
+            (len(named) > 1 or len({side.weights for side in sides} - {None}) > 1)
             and _same_place(ours, theirs)
             and len({side.site_flags.model for side in sides}) == 1
         ):
             raise KilnError(
-                f"the two sides name different weights, but both would mount {ours}; "
+                f"the {sides[0].name} and the {sides[1].name} name different weights, "
+                f"but both would mount {ours}; "
                 'write {model} and {revision} in server.model_volume, as in "/srv/models/{model}/{revision}"'
             )
 

@@ -1,0 +1,70 @@
+"""The whole bundles that a site with no registry keeps, in `bundles/` beside its ledger."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from kiln.errors import KilnError
+from kiln.release.ledger import ledger_file
+from kiln.release.oci import bundle
+from kiln.release.oci.bundle import Bundle
+from kiln.release.oci.image import Image
+from kiln.release.oci.store import Chunks, MissingBlobError, Store
+from kiln.release.verify import verify
+from kiln.system.progress import note
+
+
+class _Held(Store):
+    """The blobs of every bundle that the site keeps, or has pinned."""
+
+    def __init__(self, ledger: Path) -> None:
+        self.name = f"the bundles of {ledger}"
+        self._bundles = list(_bundles(ledger))
+
+    def raw_manifest(self, reference: str) -> None:
+        return None
+
+    def raw_blob(self, digest: str) -> Chunks:
+        for each in self._bundles:
+            with suppress(MissingBlobError):
+                yield from each.raw_blob(digest)
+                return
+        raise MissingBlobError(self.name, digest)
+
+
+def place(ledger: Path, digest: str) -> Path:
+    return ledger.absolute().parent / "bundles" / f"{digest.removeprefix('sha256:')}.tar"
+
+
+def _bundles(ledger: Path) -> Iterator[Bundle]:
+    releases = (entry for channel in ledger_file.read(ledger).channels.values() for entry in channel.releases)
+    pinned = [Path(entry.bundle["file"]) for entry in releases if entry.bundle]
+    for path in dict.fromkeys([*sorted(place(ledger, "").parent.glob("*.tar")), *reversed(pinned)]):
+        with suppress(KilnError, OSError):  # an old one may have been deleted
+            yield Bundle(path)
+
+
+def keep(source: Bundle, ledger: Path) -> Path:
+    """Check every byte, and store the bundle whole. What it leaves out comes from the site's others."""
+    source.complete_from(_Held(ledger))
+    image, path = Image(source, source.digest), place(ledger, source.digest)
+    note(f"verifying {source.name}, and keeping all of its image in {path}")
+    verify(image)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (path.parent / ".gitignore").write_text("*\n")  # the ledger's folder is usually in git
+    bundle.write(image, path)
+    return path
+
+
+def whole(path: Path, ledger: Path) -> Path:
+    """The bundle itself, unless it is partial."""
+    source = Bundle(path)
+    return keep(source, ledger) if source.omitted else path.absolute()
+
+
+def find(file: str, digest: str, ledger: Path) -> Path:
+    """The bundle that a line of the ledger names, or else the site's own copy of it."""
+    for path in (Path(file), place(ledger, digest)):
+        if path.is_file() and Bundle(path).digest == digest:
+            return path
+    raise KilnError(f"{file} no longer holds {digest}; `kiln import FILE` keeps a copy of its bundle")
