@@ -19,7 +19,8 @@ def model(launch: Launch) -> str:
 def demands(policy: Policy) -> str:
     signer = [f"signer {fingerprint(policy.signer)}"] if policy.signer else []
     gates = [f"gates {', '.join(policy.gates)}"] if policy.gates else []
-    return "; ".join(signer + gates) or "no signer, and the default gates"
+    hardware = [f"evidence from {policy.hardware} hardware"] if policy.hardware else []
+    return "; ".join(signer + gates + hardware) or "no signer, and the default gates"
 
 
 def site_rows(settings: Json) -> list[tuple[str, object]]:
@@ -55,6 +56,8 @@ def release_rows(entry: Entry) -> list[tuple[str, object]]:
         ("bundle", entry.bundle["file"] if entry.bundle else None),
         *launch_rows(launch),
         ("gates", f"passed, evidence {evidence.get('evidence')}" if evidence else "ungated"),
+        ("gated on", evidence.get("hardware") if evidence else None),
+        ("gated for", evidence.get("from") if evidence else None),
         ("signer", entry.signer),
         ("not checked", ", ".join(entry.unchecked) or None),
         ("rolled back" if entry.action == "rollback" else "pinned", f"{entry.time} by {entry.by}"),

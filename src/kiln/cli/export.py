@@ -1,10 +1,16 @@
-"""Write a release, with its record and signatures, as one file for a site with no network."""
+"""Write a release, with its record and signatures, as one file for a site with no network.
+
+A channel's bundle also carries its settings, its list of weights and its evidence, for `kiln pin --from`.
+"""
 
 import argparse
 from pathlib import Path
 
 from kiln.cli import _options
 from kiln.errors import UsageError
+from kiln.gate.evidence import default_root
+from kiln.gate.travel.parcel import Parcel
+from kiln.release.ledger import ledger_file
 from kiln.release.oci import bundle, refs
 from kiln.system import text
 from kiln.system.progress import note
@@ -17,6 +23,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("ref", metavar="REF", help=_options.REF)
     parser.add_argument("file", type=Path, metavar="FILE", help="the bundle to write")
     parser.add_argument("--base", metavar="REF", help="the release that the site has; its blobs are left out")
+    parser.add_argument(
+        "--evidence", type=Path, metavar="FOLDER", help="where the channel's gate runs are kept, if elsewhere"
+    )
     _options.add_reading(parser)
 
 
@@ -29,7 +38,13 @@ def run(args: argparse.Namespace) -> int:
     )
     if image.record is None:
         note(f"{image.name} has no record")
-    bundle.write(image, args.file, base)
+    release = None
+    if isinstance(image, refs.Pinned):
+        channel = ledger_file.read(args.ledger).get(image.entry.channel)
+        release = Parcel.of(channel, image.entry, args.evidence or default_root(args.ledger)).encode()
+    elif args.evidence:
+        raise UsageError("--evidence is for exporting a channel")
+    bundle.write(image, args.file, base, release)
     size, needs = args.file.stat().st_size, base.digest if base else None
     if args.json:
         _options.print_json({"file": str(args.file), "bytes": size, "digest": image.digest, "base": needs})

@@ -20,6 +20,7 @@ from kiln.gate.night import Night
 from kiln.gate.plan import plan_file
 from kiln.gate.report import night_summary, page
 from kiln.gate.run import runner
+from kiln.release.oci import site_bundles
 from kiln.release.weights import listing
 from kiln.system import times
 from kiln.system.text import printable, table
@@ -99,7 +100,7 @@ def run(args: argparse.Namespace) -> int:
     job = jobs.make(
         args.ledger,
         args.channel,
-        jobs.source_of(args.image) if args.image else None,
+        site_bundles.source_of(args.image) if args.image else None,
         plan_path=args.plan,
         root=args.evidence,
         launch=_options.launch(args),

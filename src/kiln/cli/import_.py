@@ -1,13 +1,14 @@
 """Verify a bundle from `kiln export` and put its release into the site's registry.
 
 Nothing is written until all of it has been checked. The last line printed is REPO@sha256:DIGEST.
+With no REPO, it is kept whole in bundles/ beside the ledger, and the last line is that file.
 """
 
 import argparse
 from pathlib import Path
 
 from kiln.cli import _options
-from kiln.release.oci import bundle, transfer
+from kiln.release.oci import bundle, site_bundles, transfer
 from kiln.release.oci.image import Image
 from kiln.release.oci.names import parse_repository
 from kiln.release.oci.registry import Registry
@@ -19,7 +20,9 @@ GROUP = "release"
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, metavar="FILE", help="the bundle")
-    parser.add_argument("repository", metavar="REPO", help="HOST/NAME; add :TAG to set a tag of your own too")
+    parser.add_argument(
+        "repository", nargs="?", metavar="REPO", help="HOST/NAME; add :TAG to set a tag of your own too"
+    )
     parser.add_argument(
         "--key",
         action=_options.Once,
@@ -38,16 +41,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    repository, tag = parse_repository(args.repository)
+    repository, tag = ("", "") if args.repository is None else parse_repository(args.repository)
     source = bundle.Bundle(args.file, args.max_size)
-    registry = Registry(repository, args.plain_http)
-    source.complete_from(registry)
+    if registry := Registry(repository, args.plain_http) if repository else None:
+        source.complete_from(registry)
     image = Image(source, source.digest)
     if args.key:
         signatures.require_signature(image, read_public_key(args.key))
-    copy = transfer.send(image, registry, tag=tag)
+    name = (
+        transfer.send(image, registry, tag=tag).name if registry else site_bundles.keep(source, args.ledger)
+    )
     if args.json:
-        _options.print_json({"image": copy.name, "digest": copy.digest})
+        _options.print_json({"image": str(name), "digest": image.digest})
     else:
-        print(copy.name)
+        print(name)
     return 0

@@ -7,14 +7,18 @@ on are: TLS, the port and the served model's name among them.
 """
 
 import argparse
-import os
 from pathlib import Path
 
 from kiln.cli import _options
 from kiln.cli._show import print_release
 from kiln.deploy.pinning import pinning
-from kiln.release.oci.names import Reference
+from kiln.errors import UsageError
+from kiln.formats.launch import Launch
+from kiln.release.ledger.entries import Entry
+from kiln.release.oci import site_bundles
+from kiln.release.oci.bundle import Bundle
 from kiln.release.weights import listing
+from kiln.system.progress import note
 
 GROUP = "release"
 
@@ -23,8 +27,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("channel", metavar="CHANNEL", help="such as prod, or a client's name")
     parser.add_argument(
         "image",
+        nargs="?",
         metavar="REPO@sha256:DIGEST",
         help="or REPO:TAG, which is resolved now, or a bundle for a node with no registry",
+    )
+    parser.add_argument(
+        "--from",
+        dest="origin",
+        metavar="OTHER",
+        help="take the release of this channel, or of a bundle exported from one, with its settings, "
+        "weights and evidence",
     )
     _options.add_authorship(parser)
     _options.add_launch(parser)
@@ -43,10 +55,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
     _options.add_reading(parser)
 
 
-def run(args: argparse.Namespace) -> int:
-    source = Path(args.image) if os.path.isfile(args.image) else Reference.parse(args.image)  # noqa: PTH113 (never raises)
-    launch = _options.launch(args)
-    entry = pinning.pin(
+def _pin(args: argparse.Namespace) -> Entry:
+    source, launch = site_bundles.source_of(args.image) if args.image else None, _options.launch(args)
+    if args.origin:
+        from kiln.gate.travel import arrival  # only this option needs the gates' code
+
+        if launch != Launch() or any((args.serve_args, args.weights, args.no_weights, args.no_inherit)):
+            raise UsageError("--from takes the release as it is, and no setting or weights of its own")
+        rest = {"reason": args.reason, "by": args.by, "plain_http": args.plain_http}
+        return arrival.pin_from(args.ledger, args.channel, args.origin, source, **rest)
+    if source is None:
+        raise UsageError("name an image or a bundle, or another channel with --from")
+    if isinstance(source, Path) and Bundle(source).release():
+        note(f"{source} also carries a channel's settings, weights and evidence, which only --from takes")
+    return pinning.pin(
         args.ledger,
         args.channel,
         source,
@@ -59,6 +81,10 @@ def run(args: argparse.Namespace) -> int:
         inherits=not args.no_inherit,
         plain_http=args.plain_http,
     )
+
+
+def run(args: argparse.Namespace) -> int:
+    entry = _pin(args)
     if args.json:
         _options.print_json(entry.report())
     else:

@@ -1,10 +1,12 @@
-"""Show or change what a channel demands of a release: a signer, and gates.
+"""Show or change what a channel demands of a release: a signer, gates, and the hardware of their evidence.
 
 The signer binds pin, promote, rollback and verify. The gates bind promote.
+The gates and the hardware say whether the evidence that comes with `pin --from` counts.
 """
 
 import argparse
-from dataclasses import replace
+import re
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from kiln.cli import _options
@@ -33,6 +35,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--gates", action=_options.Once, metavar="NAME,...", help="the gates to demand, or `default`"
     )
+    parser.add_argument(
+        "--hardware",
+        action=_options.Once,
+        metavar="GPUS",
+        help="where evidence must have been made, as in '4 x NVIDIA H200'; `any`; or `default`, "
+        "which is where the channel's own last evidence was",
+    )
     _options.add_authorship(parser)
     _options.add_ledger(parser)
     _options.add_json(parser)
@@ -50,14 +59,20 @@ def _gates(text: str) -> tuple[str, ...] | None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.hardware is not None and not re.fullmatch(r"any|default|\d+ x [!-~][ -~]*", args.hardware):
+        raise UsageError(
+            "--hardware takes GPUs as `kiln status` shows them, as in '4 x NVIDIA H200', or `any`"
+        )
     key = read_public_key(args.signer) if args.signer else None
     gates = None if args.gates is None else _gates(args.gates)
 
     def change(policy: Policy) -> Policy:
         policy = replace(policy, signer=key) if key or args.no_signer else policy
+        if args.hardware is not None:
+            policy = replace(policy, hardware=None if args.hardware == "default" else args.hardware)
         return policy if args.gates is None else replace(policy, gates=gates)
 
-    if key or args.no_signer or args.gates is not None:
+    if key or args.no_signer or args.gates is not None or args.hardware is not None:
         channel = pinning.set_policy(
             args.ledger,
             args.channel,
@@ -72,9 +87,7 @@ def run(args: argparse.Namespace) -> int:
         if key and entry and entry.signer != fingerprint(key):
             say(f"a rollback to {entry.image} now needs this key's signature; `kiln push --sign` adds one")
     if args.json:
-        _options.print_json(
-            {"channel": channel.name, "signer": channel.policy.signer, "gates": channel.policy.gates}
-        )
+        _options.print_json({"channel": channel.name, **asdict(channel.policy)})
     else:
         print(f"{channel.name} demands {demands(channel.policy)}")
     return 0

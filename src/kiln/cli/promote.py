@@ -12,11 +12,11 @@ from kiln.errors import UsageError
 from kiln.formats.oci import DIGEST
 from kiln.gate import promotion
 from kiln.gate.evidence import default_root
-from kiln.gate.job import source_of
 from kiln.gate.judge.attempts import Wanted
 from kiln.release.oci.bundle import Bundle
 from kiln.release.oci.image import Image
 from kiln.release.oci.names import Reference
+from kiln.release.oci.site_bundles import source_of
 from kiln.release.weights import listing
 
 GROUP = "gate"

@@ -1,4 +1,4 @@
-"""Show what each channel is pinned to, and where a rollback would go.
+"""Show what each channel is pinned to, where a rollback would go, and which are behind.
 
 Reads only the ledger, unless --live asks the runtime whether that is what runs.
 """
@@ -10,8 +10,10 @@ import shlex
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from kiln.cli import _options, _site
+from kiln.cli import _options, _past, _site
 from kiln.cli._show import demands, launch_rows, model, release_rows, site_rows
+from kiln.deploy.pinning import behind
+from kiln.errors import UsageError
 from kiln.formats.oci import short
 from kiln.release.ledger import ledger_file
 from kiln.release.ledger.channel import Channel
@@ -32,6 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--live", action="store_true", help="compare what runs with the pin; exit 1 if they differ"
     )
     parser.add_argument("--every-byte", action="store_true", help="with --live, hash all of the weights")
+    parser.add_argument("--at", metavar="TIME", help="what was pinned, and what ran, then")
     _site.add(parser)
     _options.add_ledger(parser)
     _options.add_json(parser)
@@ -48,21 +51,29 @@ def run(args: argparse.Namespace) -> int:
     ]
     if not channels:
         say(f"nothing is pinned in {args.ledger}; --ledger or KILN_LEDGER names another ledger")
+    if args.at is not None:
+        if args.live:
+            raise UsageError("--live asks what runs now, so it takes no --at")
+        _past.show(channels, args.at, as_json=args.json, as_list=args.channel is None)
+        return 0
+    lagging = behind.among(book.channels.values())
     looks = {
         channel.name: live.look(channel, channel.site.with_flags(flags), every_byte=args.every_byte)
         for channel in channels
         if args.live and (channel.current or args.channel)
     }
     if args.json:
-        reports = [_report(channel, looks.get(channel.name)) for channel in channels]
+        reports = [
+            _report(channel, looks.get(channel.name), lagging.get(channel.name)) for channel in channels
+        ]
         _options.print_json(reports if args.channel is None else reports[0])
     else:
         for channel in channels:
-            _show(channel, looks.get(channel.name))
+            _show(channel, looks.get(channel.name), lagging.get(channel.name))
     return int(args.live and not (looks and all(look.ok for look in looks.values())))
 
 
-def _show(channel: Channel, look: live.Live | None) -> None:
+def _show(channel: Channel, look: live.Live | None, lag: behind.Behind | None) -> None:
     before = channel.back(1)
     settings = " ".join(
         f"{flag}={shlex.quote(str(value))}" for flag, value in site_rows(channel.site.to_json())
@@ -71,6 +82,7 @@ def _show(channel: Channel, look: live.Live | None) -> None:
     table(
         [
             *(release_rows(channel.current) if channel.current else [("image", "nothing is pinned")]),
+            ("BEHIND", lag and lag.describe()),
             ("demands", demands(channel.policy) if channel.policy != Policy() else None),
             ("site", settings or None),
             ("rollback to", before.image if before else "nothing"),
@@ -108,7 +120,7 @@ def _live_rows(look: live.Live) -> list[tuple[str, str]]:
     return rows
 
 
-def _report(channel: Channel, look: live.Live | None) -> dict[str, object]:
+def _report(channel: Channel, look: live.Live | None, lag: behind.Behind | None) -> dict[str, object]:
     before = channel.back(1)
     return {
         **(
@@ -117,7 +129,8 @@ def _report(channel: Channel, look: live.Live | None) -> dict[str, object]:
             else {"channel": channel.name, "image": None, "digest": None}
         ),
         "rollback_to": str(before.image) if before else None,
-        "policy": {"signer": channel.policy.signer, "gates": channel.policy.gates},
+        "policy": asdict(channel.policy),
+        "behind": lag and asdict(lag),
         "site": channel.site.to_json(),
         "warnings": channel.warnings,
         **({"live": {"ok": look.ok, **asdict(look)}} if look else {}),

@@ -169,14 +169,15 @@ class Records(Folder):
                 )
         return self.digest()
 
+    def names(self) -> list[str]:
+        found = (path.relative_to(self.path).as_posix() for path in self.path.rglob("*") if path.is_file())
+        return sorted(name for name in found if name != f".{SEAL}.partial" and not _LITTER.fullmatch(name))
+
     def _hashes(self) -> dict[str, str]:
-        names = sorted(
-            path.relative_to(self.path).as_posix() for path in self.path.rglob("*") if path.is_file()
-        )
         return {
             name: hashlib.sha256((self.path / name).read_bytes()).hexdigest()
-            for name in names
-            if name not in (SEAL, f".{SEAL}.partial") and not _LITTER.fullmatch(name)
+            for name in self.names()
+            if name != SEAL
         }
 
 

@@ -1,6 +1,5 @@
 """What a run of the gates is to do, from the ledger and the plan. Nothing is started or stopped."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -66,10 +65,6 @@ class Job:
         return default_root(self.ledger)
 
 
-def source_of(text: str, folder: Path = Path()) -> Source:
-    return folder / text if os.path.isfile(folder / text) else Reference.parse(text)  # noqa: PTH113 (never raises)
-
-
 def make(
     ledger: Path,
     name: str,
@@ -119,7 +114,7 @@ def make(
 
     def trial(arm: Arm | None) -> Trial:
         new, image, file = opened(
-            source_of(arm.image, shell.folder) if arm and arm.image else source or pinned
+            site_bundles.source_of(arm.image, shell.folder) if arm and arm.image else source or pinned
         )
         if channel.policy.signer:  # what may not be pinned may not run on the channel's machine either
             signatures.require_signature(new, channel.policy.signer)

@@ -218,6 +218,7 @@ def test_a_policy_changes_only_in_the_part_that_is_named(path, tmp_path):
     key.write_bytes(codecs.BOM_UTF8 + pem.replace("\n", "\r\n").encode())
     kiln("policy", "prod", "--signer", key)
     assert report("policy", "prod", "--gates", "replay, startup") == {
+        "hardware": None,
         "channel": "prod",
         "signer": pem,
         "gates": ["startup", "replay"],

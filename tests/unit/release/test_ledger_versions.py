@@ -61,7 +61,12 @@ def test_a_merge_keeps_one_branchs_signer_and_the_others_gates(path, order):
         lambda: kiln("policy", "prod", "--gates=replay"),
     ]
     merge(path, *changes[::order])
-    assert report("policy", "prod") == {"channel": "prod", "signer": KEY, "gates": ["replay"]}
+    assert report("policy", "prod") == {
+        "channel": "prod",
+        "signer": KEY,
+        "gates": ["replay"],
+        "hardware": None,
+    }
 
 
 @needs_git

@@ -25,3 +25,16 @@ def same_clients(launch: Launch, current: Entry | None) -> Launch:
     before = current.launch.serve_flags().settings if current else ()
     kept = [each for each in before if each.name in _FOR_CLIENTS and each.name not in given]
     return replace(launch, args=(*launch.args, *(word for each in kept for word in each.words)))
+
+
+def without_client_flags(launch: Launch, only_of: Launch | None = None) -> Launch:
+    """Without those that each site has for itself; or with `only_of`, those that it sets too."""
+    names = set(_FOR_CLIENTS) & set(only_of.serve_flags().values) if only_of else set(_FOR_CLIENTS)
+    args = launch.args
+    for setting in launch.serve_flags().settings:
+        count = len(setting.words)
+        for at in range(len(args)) if setting.name in names else ():
+            if args[at : at + count] == setting.words:
+                args = args[:at] + args[at + count :]
+                break
+    return replace(launch, args=args)

@@ -21,6 +21,7 @@ from kiln.release.ledger.entries import (
     author,
     now,
 )
+from kiln.release.oci import site_bundles
 from kiln.release.oci.bundle import Bundle
 from kiln.release.oci.image import Image
 from kiln.release.oci.names import Reference, check_channel
@@ -28,7 +29,7 @@ from kiln.release.verify import verify
 from kiln.release.weights.listing import Listing
 from kiln.system.progress import note
 
-Approval = Callable[[Channel, Image], Json]
+Approval = Callable[[Channel, Image], Json | None]
 # The name on the node of an image that came in a bundle. Nothing is ever pulled from there.
 BUNDLED = "localhost/kiln"
 
@@ -57,6 +58,7 @@ def pin(
         note(f"warning: {warning}")
     # What cannot be rendered, such as --port=http, could be neither deployed nor rolled back to.
     render.rendered(render.Service(name, Reference(BUNDLED), launch or Launch()))
+    reference = site_bundles.whole(reference, path) if isinstance(reference, Path) else reference
     image = (
         whole_bundle(reference) if isinstance(reference, Path) else Image.in_registry(reference, plain_http)
     )
@@ -117,7 +119,7 @@ def whole_bundle(path: Path) -> Image:
     if bundle.omitted:
         raise KilnError(
             f"{path} holds only what {bundle.base} lacks, and with no registry a node needs all of an image; "
-            "export it without --base"
+            f"`kiln import {path}` makes it whole"
         )
     note(f"verifying {path}")
     image = Image(bundle, bundle.digest)
@@ -160,7 +162,7 @@ def set_policy(
     with ledger_file.updating(path) as book:
         channel = book.get(name)
         policy = change(channel.policy)
-        changes = [key for key in ("signer", "gates") if getattr(policy, key) != getattr(channel.policy, key)]
+        changes = [key for key, value in vars(policy).items() if value != getattr(channel.policy, key)]
         if names_signer and channel.policy_in_doubt and "signer" not in changes:
             changes.append("signer")
         if changes and not channel.history:

@@ -143,6 +143,10 @@ class Channel:
         return next(reversed(self._standing.values()), None)
 
     @property
+    def standing(self) -> list[Entry]:
+        return list(self._standing.values())
+
+    @property
     def releases(self) -> list[Entry]:
         return [entry for entry in self.history if isinstance(entry, Entry)]
 

@@ -51,7 +51,7 @@ _NESTED = frozenset(("image", "model", "revision", "args", "env", "unchecked", "
 _KEYS = {
     "pin": (_RELEASE, _ANY_RELEASE),
     "rollback": (_RELEASE, _ANY_RELEASE),
-    "policy": (_POLICY, _POLICY | {"changes": (list,)}),
+    "policy": (_POLICY, _POLICY | {"changes": (list,), "hardware": (str,)}),
     "gate": (_GATE, _GATE | _GATE_SINCE_3),
     "site": (_SITE, _SITE),
     "weights": (_WEIGHTS, _WEIGHTS),
@@ -70,6 +70,7 @@ class _Ordered:
 class Policy:
     signer: str | None = None  # a public key, in PEM
     gates: tuple[str, ...] | None = None  # None leaves the choice to `kiln promote`
+    hardware: str | None = None  # the GPUs on which another channel's evidence must have been made, or "any"
 
 
 @dataclass(frozen=True)
@@ -160,6 +161,7 @@ class PolicyEntry(_Line):
     def to_json(self) -> Json:
         gates = None if self.policy.gates is None else list(self.policy.gates)
         line = {**{key: getattr(self, key) for key in _COMMON}, "gates": gates, "signer": self.policy.signer}
+        line |= {"hardware": self.policy.hardware} if self.policy.hardware else {}
         return line if self.changes is None else {**line, "changes": list(self.changes)}
 
 
@@ -260,9 +262,9 @@ def parse_entry(line: dict[str, Any]) -> AnyEntry:
     gates, changes = line["gates"], line.get("changes")
     if not all(isinstance(gate, str) and not NOT_TEXT.search(gate) for gate in gates or ()):
         raise KilnError("gates may hold only text")
-    if any(name not in ("signer", "gates") for name in changes or ()):
+    if any(name not in ("signer", "gates", "hardware") for name in changes or ()):
         raise KilnError(f"changes cannot be {changes!r}")
-    policy = Policy(line["signer"], None if gates is None else tuple(gates))
+    policy = Policy(line["signer"], None if gates is None else tuple(gates), line.get("hardware"))
     return PolicyEntry(policy=policy, changes=None if changes is None else tuple(changes), **common)
 
 

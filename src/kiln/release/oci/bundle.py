@@ -44,8 +44,8 @@ class _Member:
     size: int
 
 
-def write(image: Image, path: Path, base: Image | None = None) -> None:
-    """Write `image`, less the layers that a site which holds `base` has."""
+def write(image: Image, path: Path, base: Image | None = None, release: bytes | None = None) -> None:
+    """Write `image`, less the layers that a site which holds `base` has. `release` is what a channel adds."""
     held = _layers(image) & _layers(base) if base else set()
     tagged = {
         _IMAGE: image.top,
@@ -59,6 +59,7 @@ def write(image: Image, path: Path, base: Image | None = None) -> None:
         "digest": image.digest,
         "base": base.digest if base else None,
         "omitted": sorted(held),
+        **({"release": oci.digest_of(release)} if release else {}),
     }
     manifests = [*image.manifests, *named.values()]
     documents = {
@@ -67,6 +68,7 @@ def write(image: Image, path: Path, base: Image | None = None) -> None:
         "index.json": oci.index_of(named),
     }
     documents |= {oci.blob_path(item.digest): item.data for item in manifests}
+    documents |= {oci.blob_path(oci.digest_of(release)): release} if release else {}
     with files.replacing(path) as file:
         for name, data in documents.items():
             file.writelines(tar_member(name, len(data), [data]))
@@ -105,6 +107,7 @@ class Bundle(Store):
             raise KilnError(f"{what} is damaged: it holds something that is not a digest")
         self.digest: str = header["digest"]
         self.base = text.printable(document.get("base"))
+        self._release = str(document.get("release", ""))
         self.omitted = frozenset(header["omitted"])
         index = oci.Manifest.parse(self._document("index.json"), f"{path}: index.json")
         self._tags = {child.annotations.get(oci.REF_NAME): child.digest for child in index.children}
@@ -203,6 +206,15 @@ class Bundle(Store):
         if digest not in self.omitted or self._rest is None:
             raise MissingBlobError(self.name, digest)
         yield from self._rest.raw_blob(digest)
+
+    def release(self) -> bytes | None:
+        """The settings, weights and evidence of the channel that it was exported from, if it was."""
+        if not self._release:
+            return None
+        data = self._document(oci.blob_path(self._release))
+        if oci.digest_of(data) != self._release:
+            raise KilnError(f"{self.name} is damaged in the release that it carries; copy it again")
+        return data
 
     def complete_from(self, store: Store) -> None:
         """Take the blobs that were left out from the site's registry, which must have them all."""

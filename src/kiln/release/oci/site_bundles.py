@@ -1,5 +1,6 @@
 """The whole bundles that a site with no registry keeps, in `bundles/` beside its ledger."""
 
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +10,7 @@ from kiln.release.ledger import ledger_file
 from kiln.release.oci import bundle
 from kiln.release.oci.bundle import Bundle
 from kiln.release.oci.image import Image
+from kiln.release.oci.names import Reference
 from kiln.release.oci.store import Chunks, MissingBlobError, Store
 from kiln.release.verify import verify
 from kiln.system.progress import note
@@ -32,6 +34,11 @@ class _Held(Store):
         raise MissingBlobError(self.name, digest)
 
 
+def source_of(text: str, folder: Path = Path()) -> Reference | Path:
+    """A bundle's file, or else an image in a registry."""
+    return folder / text if os.path.isfile(folder / text) else Reference.parse(text)  # noqa: PTH113 (never raises)
+
+
 def place(ledger: Path, digest: str) -> Path:
     return ledger.absolute().parent / "bundles" / f"{digest.removeprefix('sha256:')}.tar"
 
@@ -52,7 +59,7 @@ def keep(source: Bundle, ledger: Path) -> Path:
     verify(image)
     path.parent.mkdir(parents=True, exist_ok=True)
     (path.parent / ".gitignore").write_text("*\n")  # the ledger's folder is usually in git
-    bundle.write(image, path)
+    bundle.write(image, path, release=source.release())
     return path
 
 

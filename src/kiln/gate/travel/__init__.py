@@ -1,0 +1,1 @@
+"""A gated release on its way to another channel, or to a site with its own ledger."""
