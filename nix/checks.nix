@@ -51,7 +51,7 @@ in
   };
 
   unit = assert nixTests; check "unit" {
-    files = support ++ [ "benchmarks" "nix/locks/wheels.json" "targets" "tests/unit" ];
+    files = support ++ [ "benchmarks" "docs/feature-list.md" "kernels/kiln_kernels" "nix/locks/wheels.json" "targets" "tests/unit" ];
     commands = [ (pytest "tests/unit") ];
   };
 

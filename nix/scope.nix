@@ -2,7 +2,7 @@
 { name, source, target }:
 final:
 let
-  inherit (import ./util.nix) optional;
+  inherit (import ./util.nix) optional unique;
   inherit (final) layer pins run;
   inherit (import ./spelling.nix) only;
   inherit (final.target) gpu marlinTypes;
@@ -14,7 +14,8 @@ in
 {
   # What arms change.
   arm = name;
-  patches = [ ];
+  features = [ ];
+  patches = unique (builtins.concatMap (feature: feature.patches) final.resolvedFeatures);
   serve = final.target.serve // {
     # Seconds in which requests may finish after SIGTERM. src/kiln/formats/stopping.py allows for it.
     args = { shutdown-timeout = 100; } // final.target.serve.args;
@@ -22,7 +23,7 @@ in
   pluginFlags = [ ];
   # With no types, kiln compiles no Marlin.
   marlin = { types = marlinTypes; flags = flags.marlin; };
-  kernels = [ ];
+  kernels = unique (builtins.concatMap (feature: feature.kernels) final.resolvedFeatures);
   kernelFlags = flags.kernels gpu.capability;
   inherit (final.target) flashinferModules log;
   extraLayers = [ ];
@@ -32,6 +33,7 @@ in
   precompile = { lists = [ ]; patched = false; };
 
   inherit target;
+  resolvedFeatures = (import ./features.nix).resolve final.features;
   pins = import ./pins.nix;
   run = import ./run.nix { inherit pins; };
   layer = import ./layers.nix { inherit pins run; };
@@ -86,6 +88,7 @@ in
       };
     })
     final.gpu.report
+    final.runtime.report
   ] ++ final.gpu.csrc.reports ++ final.precompiled.reports ++ optional (final.extraLayers != [ ])
     (layer.overwrites (final.baseLayers ++ final.gpu.layers ++ final.runtime.layers) final.extraLayers);
 
@@ -109,6 +112,7 @@ in
         gpu = gpu.name;
         memory = if gpu.memoryMiB == 0 then null else gpu.memoryMiB * 1024 * 1024;
       };
+      features = map (feature: feature.manifest) final.resolvedFeatures;
       marlinTypes = final.marlin.types;
       vllm = (pins.find "wheels" "wheel" "vllm").path;
       layers = final.baseLayers ++ final.topLayers;

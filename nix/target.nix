@@ -19,6 +19,7 @@ let
     marlinTypes = [ ];
     flashinferModules = [ ];
     kernelLists = [ ];
+    features = [ ];
     patches = [ ];
     port = { };
     tuned = { };
@@ -35,6 +36,6 @@ else
   top // {
     inherit gpu name;
     serve = fill "'s serve" profile top.serve;
-    port = fill "'s port" { patches = [ ]; kernels = [ ]; } top.port;
-    tuned = fill "'s tuned" profile top.tuned;
+    port = fill "'s port" { features = [ ]; patches = [ ]; kernels = [ ]; } top.port;
+    tuned = fill "'s tuned" (profile // { features = [ ]; }) top.tuned;
   }

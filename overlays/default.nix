@@ -9,6 +9,6 @@ in
 {
   serve = prev.serve // {
     args = prev.serve.args // builtins.mapAttrs tuned final.target.tuned.args;
-    env = prev.serve.env // final.target.tuned.env;
+    env = prev.serve.env // (import ../nix/features.nix).switches final.target.tuned.features // final.target.tuned.env;
   };
 }

@@ -1,5 +1,6 @@
 # Upstream vLLM with the production profile: the baseline for what the port changes.
 final: prev: {
-  # Only the patches without which it cannot start.
+  # Only that without which it cannot start.
+  features = prev.features ++ final.target.features;
   patches = prev.patches ++ final.target.patches;
 }

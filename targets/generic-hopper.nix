@@ -6,8 +6,8 @@
   # Quantized models load their weights through Marlin, which upstream ships for Hopper only as PTX.
   marlinTypes = [ "bfloat16_fe2m1f" ];
   flashinferModules = [ "sampling" "trtllm_comm" ];
-  patches = [ ../patches/marlin-moe-sm90.patch ../patches/unquantized-moe-offline.patch ];
-  port.patches = [ ../patches/refuse-while-stopping.patch ];
+  features = [ "marlin-sm90" "offline-experts" ];
+  port.features = [ "refuse-while-stopping" ];
 
   log."marlin-moe-sm90 --moe-backend=marlin" = "Using Marlin compiled for sm_90";
 
@@ -16,7 +16,7 @@
     block-verification = "it has no draft model";
     draft-nvfp4 = "it has no draft model";
     draft-used-rows = "it has no draft model";
-    marlin-atomic = "it lacks that arm's patch";
+    marlin-atomic = "it lacks that arm's feature";
     prompt-graphs = "vLLM's defaults have graphs for prompts already";
     sharded-sampling = "it runs on one GPU; give the server --enable-batch-sharded-sampling with -tp";
   };

@@ -18,7 +18,7 @@ in
   };
   serve.env = { inherit (base.serve.env) VLLM_FLASHINFER_ALLREDUCE_BACKEND; };
 
-  port = { inherit (targets."glm-5.2-fp8-8xh200".port) patches; };
+  port = { inherit (targets."glm-5.2-fp8-8xh200".port) features; };
 
   log = {
     "--tensor-parallel-size=4 VLLM_FLASHINFER_ALLREDUCE_BACKEND=trtllm" =

@@ -15,19 +15,19 @@ in
     };
   };
 
-  patches = [ ../patches/unquantized-moe-offline.patch ];
+  features = [ "offline-experts" ];
 
   # kiln's kernels are for NVFP4 experts and for the shapes of four ranks, so this has none.
-  port.patches = [
-    ../patches/default-thinking-budget.patch
-    ../patches/glm-tool-call-recovery.patch
-    ../patches/glm4-mtp-local-argmax.patch
-    ../patches/pruned-expert-count.patch
-    ../patches/refuse-while-stopping.patch
-    ../patches/sparse-attention-unsplit.patch
-    ../patches/glm-sharded-sampling.patch
-    ../patches/glm-published-checkpoints.patch
-    ../patches/bf16-expert-tiles.patch
+  port.features = [
+    "checkpoints"
+    "expert-tiles"
+    "glm4-local-argmax"
+    "pruned-experts"
+    "refuse-while-stopping"
+    "sharded-sampling"
+    "thinking-budget"
+    "tool-calls"
+    "unsplit-attention"
   ];
 
   log = {

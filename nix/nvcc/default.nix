@@ -53,7 +53,7 @@ let
   routed = builtins.any (patch: baseNameOf (toString patch) == "marlin-moe-sm90.patch") final.patches;
 in
 {
-  inherit csrc flashinfer kernels marlin;
+  inherit csrc flashinfer kernels marlin package;
   inherit (tools) toolchain;
 
   # The audit counts on the patch to keep upstream's PTX out of reach.
@@ -61,9 +61,9 @@ in
     if hasMarlin && capability != 90 then
       throw "kiln compiles Marlin only for Hopper, and the target ${final.target.name} is ${arch}; leave marlinTypes out"
     else if hasMarlin && !routed then
-      throw "the arm ${final.arm} lacks patches/marlin-moe-sm90.patch, so Hopper would run Marlin from PTX"
+      throw "the arm ${final.arm} lacks the feature marlin-sm90, so Hopper would run Marlin from PTX"
     else if routed && !hasMarlin && capability == 90 then
-      throw "the arm ${final.arm} has patches/marlin-moe-sm90.patch, but marlin.types is empty, so there is no library to load"
+      throw "the arm ${final.arm} has the feature marlin-sm90, but marlin.types is empty, so there is no library to load"
     else report;
 
   layers = optional (flashinfer != { }) (fromTrees "flashinfer-modules" (installed files.flashinfer))

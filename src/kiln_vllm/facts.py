@@ -6,6 +6,7 @@ from pathlib import Path
 from kiln.errors import KilnError
 from kiln.formats import schema
 from kiln.formats import target as targets
+from kiln.formats.features import Feature
 from kiln.formats.schema import Json
 
 FOLDER = Path("/etc/kiln")
@@ -20,6 +21,10 @@ class Facts:
     target: targets.Target = targets.IMPLIED
     patches: list[str] = field(default_factory=list)  # without .patch
     marlin_types: list[str] | None = None  # of the Marlin that kiln compiled, if it did
+    features: list[Feature] = field(default_factory=list)
+
+    def has(self, feature: str) -> bool:
+        return any(each["name"] == feature for each in self.features)
 
 
 def read_json(path: Path) -> Json:
@@ -42,6 +47,7 @@ def read(folder: Path = FOLDER) -> Facts:
             targets.of(profile),
             profile.get("patches", []),
             profile.get("marlin_types"),
+            profile.get("features", []),
         )
     except (OSError, KeyError) as error:
         raise KilnError(

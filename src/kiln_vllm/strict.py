@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from kiln.errors import UsageError
+from kiln.formats import switches
 
 SWITCH = "KILN_STRICT_KERNELS"
 # `jit` refuses for Triton, CuTeDSL and DeepGEMM. FlashInfer and the driver have switches of their own.
@@ -10,7 +10,4 @@ IMPLIED = {"FLASHINFER_DISABLE_JIT": "1", "CUDA_DISABLE_PTX_JIT": "1"}
 
 
 def is_on(environ: Mapping[str, str]) -> bool:
-    value = environ.get(SWITCH) or "0"
-    if value not in ("0", "1"):
-        raise UsageError(f"{SWITCH} must be 0 or 1, not {value!r}")
-    return value == "1"
+    return switches.is_on(SWITCH, environ)

@@ -8,6 +8,7 @@ from kiln_vllm import facts
 from kiln_vllm.selftest import answers, numbers
 from kiln_vllm.small_glm.checkpoint import write_checkpoint
 from kiln_vllm.small_glm.design import SHAPES
+from tests.gpu.support import reported
 from tests.gpu.support.gpu_server import serve
 
 pytestmark = pytest.mark.skipif(
@@ -63,8 +64,7 @@ def test_a_result_in_a_graph_among_decoding_requests_gives_the_whole_prompts_log
     turns = [next_token(server, history + result, "turns") for result in results]
     decoding.close()
 
-    assert "Graphs for prompts hold attention" in server.log()
-    assert "short prompts are cut into steps of 1008 tokens" in server.log()
+    assert {"graph-attention", "graph-steps"} <= reported.active(server.log())
     assert min(cached for _, cached in turns) >= HISTORY - 128
     errors = [distance(turn, whole) for (turn, _), whole in zip(turns, wholes, strict=True)]
     record_property("rms", errors)

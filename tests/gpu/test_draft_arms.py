@@ -1,31 +1,20 @@
 """The arms that change the draft, each against its own image with the switch off, on one rank and on four."""
 
 from dataclasses import replace
-from importlib.util import find_spec
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from kiln.formats import server_log
+from kiln_vllm import facts
 from kiln_vllm.selftest import answers, numbers
 from kiln_vllm.small_glm.checkpoint import write_checkpoint
 from kiln_vllm.small_glm.design import SHAPES
+from tests.gpu.support import reported
 from tests.gpu.support.gpu_server import errors, serve
 
-VLLM = Path(find_spec("vllm").origin).parent
 OFF = {"KILN_DRAFT_NVFP4": "0", "KILN_DRAFT_USED_ROWS": "0"}
-# For each switch: the file that its patch changes, and its line in the log.
-ARMS = {
-    "KILN_DRAFT_NVFP4": (
-        "model_executor/layers/fused_moe/routed_experts.py",
-        "Quantized the draft's experts",
-    ),
-    "KILN_DRAFT_USED_ROWS": ("v1/worker/gpu/spec_decode/__init__.py", "computes experts only for the rows"),
-}
-HERE = [
-    switch for switch, (file, _) in ARMS.items() if "kiln_vllm.features.draft_" in (VLLM / file).read_text()
-]
+HERE = {each["switch"]: each["name"] for each in facts.read().features if each["switch"] in OFF}
 if not HERE:
     pytest.skip("this image has neither draft-nvfp4 nor draft-used-rows", allow_module_level=True)
 
@@ -53,7 +42,7 @@ def observe(request, tmp_path_factory):
 def test_the_target_is_unchanged_and_drafts_are_still_accepted(observe, switch, record_property):
     off, on = observe(switch)
     record_property("acceptance", (off.acceptance, on.acceptance))
-    assert ARMS[switch][1] in on.log and ARMS[switch][1] not in off.log
+    assert reported.active(on.log) - reported.active(off.log) == {HERE[switch]}
     assert server_log.faults(on.log) == []
     for phase in ("prefill", "decode"):
         assert numbers.rms(errors(on.samples, off.samples, phase)) < answers.BF16_ERROR

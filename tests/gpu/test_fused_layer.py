@@ -7,7 +7,7 @@ from vllm.models.deepseek_v32.common.kernels import fused_norm_rope, fused_q
 
 from kiln_kernels import _library, _timing, fused, moe
 from kiln_kernels._timing import relative_error
-from kiln_kernels.fused import _products
+from kiln_kernels.fused import products
 from kiln_kernels.fused._workload import split_pages
 from tests.gpu.support.expert_layers import layer_of
 
@@ -51,15 +51,15 @@ def test_add_norm(tokens):
 @pytest.mark.parametrize(
     ("plan", "upper", "lower", "k", "dtype"),
     [
-        (_products.LATENTS_AND_INDEX_KEY, 2624, 160, 6144, torch.bfloat16),
-        (_products.QUERIES_AND_INDEX_QUERIES, 4096, 4096, 2048, torch.bfloat16),
-        (_products.SHARED_UP_AND_ROUTER, 1024, 168, 6144, torch.float32),
-        (_products.SHARED_UP_AND_ROUTER, 1024, 256, 6144, torch.float32),
+        (products.LATENTS_AND_INDEX_KEY, 2624, 160, 6144, torch.bfloat16),
+        (products.QUERIES_AND_INDEX_QUERIES, 4096, 4096, 2048, torch.bfloat16),
+        (products.SHARED_UP_AND_ROUTER, 1024, 168, 6144, torch.float32),
+        (products.SHARED_UP_AND_ROUTER, 1024, 256, 6144, torch.float32),
     ],
 )
 def test_stacked_products(plan, upper, lower, k, dtype, tokens):
     x, weights = normal(tokens, k), [normal(upper, k), normal(lower, k)]
-    result = _products.stacked(plan, x, *weights, dtype)
+    result = products.stacked(plan, x, *weights, dtype)
     exact = x.double() @ torch.cat(weights).double().T
     assert relative_error(result, exact) < (ONE_ROUNDING if dtype == torch.bfloat16 else 1e-6)
 
@@ -179,7 +179,7 @@ def test_overlapped_layers_give_the_bits_of_launches_that_wait(tokens):
         for _ in range(3):
             fused.add_norm(x, residual, weight, 1e-5)
             pause()
-            projected = _products.stacked(_products.SHARED_UP_AND_ROUTER, x, up, router, torch.float32)
+            projected = products.stacked(products.SHARED_UP_AND_ROUTER, x, up, router, torch.float32)
             pause()
             ids, weights, activations = fused.route(projected, bias, 2.5)
             pause()

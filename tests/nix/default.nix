@@ -37,10 +37,18 @@ let
         kiln.arms.default.runtime.files;
       expected = [ ];
     };
-    whatPatchesCallIsShipped = {
-      expr = builtins.filter (file: !builtins.elem "kiln_vllm/features/${file}" kiln.arms.default.runtime.files)
-        (builtins.filter (hasSuffix ".py") (filesUnder ../../src/kiln_vllm/features));
-      expected = [ ];
+    aFeatureBringsWhatItRequires = {
+      expr = map baseNameOf (kiln.mkArm { name = "one"; overlays = [ (final: prev: { features = [ "fused-decode" ]; }) ]; }).kernels;
+      expected = [ "fused" "gemm" "moe" ];
+    };
+    tuningSwitchesAFeatureOnAndControlHoldsIt = {
+      expr = map (arm: [ (arm.serve.env.KILN_FAST_LOAD or null) (builtins.elem "fast-load" arm.features) ])
+        (with kiln.arms; [ stock control default ]);
+      expected = [ [ null false ] [ null true ] [ "1" true ] ];
+    };
+    anUnknownFeatureFails = {
+      expr = fails (over [ (final: prev: { features = prev.features ++ [ "fast-lod" ]; }) ]).image.drvPath;
+      expected = true;
     };
     cudaIsApartFromVllm = {
       expr = layersOf [ "vllm" "six" "nvidia-cusparselt-cu13" "nvidia-cusparse" "nvidia-cudnn-frontend" ];

@@ -29,6 +29,18 @@ def pytest_configure(config):
         hypothesis.settings.load_profile("fixed")
 
 
+@pytest.fixture
+def reports(monkeypatch):
+    """reports(name) is what that feature has reported, each once, as (active, detail)."""
+    from kiln_vllm.plugin import feature
+
+    said = []
+    monkeypatch.setattr(feature, "_publish", said.append)
+    return lambda name: list(
+        dict.fromkeys((each.active, each.detail) for each in said if each.feature == name)
+    )
+
+
 @pytest.fixture(scope="session")
 def glm(tmp_path_factory):
     """GLM-5.2's folder with a made-up tokenizer and no weights."""

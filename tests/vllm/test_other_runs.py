@@ -11,6 +11,7 @@ from xml.etree import ElementTree
 import pytest
 import vllm
 
+from kiln.build import feature_list
 from tests.vllm.support import pretend_gpu
 
 HERE = Path(__file__).parent
@@ -42,7 +43,9 @@ class Run:
 
 
 def on_stock(scratch):
-    files = [path for path in sorted(HERE.glob("test_*.py")) if re.search(r"mark\.patch\(", path.read_text())]
+    files = [
+        path for path in sorted(HERE.rglob("test_*.py")) if re.search(r"mark\.patch\(", path.read_text())
+    ]
     arguments = ["-m", "patch", "--tb=no", "--hypothesis-profile=first-failure", *files]
     return Run(scratch, os.environ["KILN_STOCK"], HERE.parents[1], arguments)
 
@@ -68,6 +71,17 @@ def runs(tmp_path_factory):
     for run in started.values():
         run.process.kill()
         run.process.wait()
+
+
+def test_every_patch_has_a_test():
+    marked = {
+        name
+        for path in HERE.rglob("*.py")
+        for name in re.findall(r'mark\.patch\("([\w-]+)"', path.read_text())
+    }
+    assert marked == {
+        patch for each in feature_list.manifests().values() for patch in each.get("patches", [])
+    }
 
 
 def test_every_patch_test_fails_on_stock_vllm(runs):

@@ -3,21 +3,20 @@
 import dataclasses
 import importlib
 import os
-import zipfile
 
 import pytest
 from vllm import envs
 from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from kiln.build.builders import spelling
+from kiln.build.builders import spelling, vllm_source
 from kiln.formats.flag_names import NAMES
 
 
 @pytest.fixture(scope="module")
 def source():
-    with zipfile.ZipFile(os.environ["KILN_WHEEL"]) as wheel:
-        yield spelling.Source(wheel, {})
+    with vllm_source.opened(os.environ["KILN_WHEEL"], []) as opened:
+        yield opened
 
 
 def faults(source, *args, plugin_flags=(), **env):
@@ -27,11 +26,11 @@ def faults(source, *args, plugin_flags=(), **env):
 def test_a_forks_flags_would_be_found_as_upstreams_are(source):
     actions = make_arg_parser(FlexibleArgumentParser())._actions
     spellings = [{flag.removeprefix("--") for flag in action.option_strings} for action in actions]
-    assert [each for each in spellings if each and not each & {*source.flags(), "help"}] == []
+    assert [each for each in spellings if each and not each & {*spelling._flags(source), "help"}] == []
 
 
 def test_no_real_key_is_refused(source):
-    known = {flag: keys for flag in NAMES if (keys := source.keys(flag))}
+    known = {flag: keys for flag in NAMES if (keys := spelling._keys(source, flag))}
     assert {"attention-config", "compilation-config", "speculative-config"} <= known.keys()
     for flag, keys in known.items():
         module = importlib.import_module(f"vllm.config.{flag.removesuffix('-config').replace('-', '_')}")
@@ -40,7 +39,7 @@ def test_no_real_key_is_refused(source):
 
 
 def test_no_real_variable_is_refused(source):
-    upstreams = [name for name in envs.environment_variables if not name.startswith("VLLM_GLM52")]
+    upstreams = list(envs.environment_variables)
     assert faults(source, **dict.fromkeys([*upstreams[::10], "VLLM_SITE_PLUGIN", "NCCL_DEBUG"], "1")) == ""
 
 

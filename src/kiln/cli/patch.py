@@ -157,7 +157,7 @@ def _show_import(written: list[str], imported: Imported) -> None:
 def _patch_file(text: str) -> Path:
     name = text.removeprefix("patches/").removesuffix(".patch")
     if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
-        raise UsageError(f"{text!r} is not a patch's name; write one such as pruned-expert-count")
+        raise UsageError(f"{text!r} is not a patch's name; write one such as fast-load")
     return places.flake() / "patches" / f"{name}.patch"
 
 

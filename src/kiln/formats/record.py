@@ -8,6 +8,7 @@ from typing import Any, TypedDict
 
 from kiln.errors import KilnError
 from kiln.formats import schema
+from kiln.formats.features import Feature
 from kiln.formats.oci import Manifest
 from kiln.formats.schema import Json
 
@@ -88,6 +89,7 @@ class _Record(TypedDict):
 
 class Record(_Record, total=False):
     target: Json  # read it through kiln.formats.target
+    features: list[Feature]
     csrc: Csrc
     overwrites: dict[str, Overwrite]  # by path: what extra layers put over other layers' files
     not_precompiled: list[str]  # patched files, whose listed kernels compile at start-up after all

@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from kiln.formats import flags, logged_flags
+from kiln.formats import features, flags, logged_flags
+from kiln.formats.features import Feature
 from kiln.formats.jit_log import COMPILING, NOT_COMPILING
 
 FALLBACK = (
@@ -56,13 +57,16 @@ class Asked:
     site: Sequence[str] = ()  # the container's
     env: Mapping[str, str] = field(default_factory=dict)
     patches: Collection[str] = ()  # without .patch
+    features: Sequence[Feature] = ()
     arm: str = ""
     effects: Mapping[str, str] = field(
         default_factory=dict
     )  # the line that shows each set of switches at work
     attention_backend: str = ""  # these two replace what the flags ask for
     moe_backend: str = ""
-    allow: Sequence[str] = ()  # patterns of the profile's flags that need not have arrived
+    allow: Sequence[
+        str
+    ] = ()  # patterns of flags that need not have arrived, and of features that may be inactive
 
 
 def lines(log: str) -> list[str]:
@@ -111,6 +115,7 @@ def check(log: str, asked: Asked, matched: Collection[str] = ()) -> Iterator[Che
     yield _profile(profile, site, logged, asked.allow)
     if PRECOMPILING_PATCH in asked.patches:
         yield _precompiled(log)
+    yield from _features(log, asked, _world_size(log, wanted))
     switches = _switches(asked, wanted)
     for key, pattern in asked.effects.items():
         if pattern and switches.issuperset(key.split()):
@@ -135,27 +140,51 @@ def _text(wanted: Mapping[str, Any], name: str) -> str:
 
 
 def _switches(asked: Asked, wanted: Mapping[str, Any]) -> set[str]:
-    """Each patch, VARIABLE=value, --flag and --flag=value that the server has, and its arm's names."""
+    """Each patch, feature, VARIABLE=value, --flag and --flag=value of the server, and its arm's names."""
     given = {f"--{name}": value for name, value in wanted.items() if value}
     names = (f"arm={name}" for name in asked.arm.split("+"))
     return {
         *names,
         *asked.patches,
+        *(feature["name"] for feature in asked.features),
         *given,
         *(f"{key}={value}" for key, value in {**asked.env, **given}.items()),
     }
 
 
-def _ranks(log: str, wanted: Mapping[str, Any]) -> Check:
-    joined = re.findall(r"\bworld_size=(\d{1,6}) rank=(\d{1,6}) local_rank=\S+ distributed_init_method", log)
-    ranks = sorted(int(rank) for _, rank in joined)
+def _features(log: str, asked: Asked, ranks: int) -> Iterator[Check]:
+    """Each feature that is asked for must have reported itself active, on every rank."""
+    owed = features.expected(asked.features, asked.env, ranks)
+    reported = features.parse(line for line in log.splitlines() if not quotes_a_request(line))
+    faults = features.faults([*owed, *reported])
+    for name in sorted({report.feature for report in owed}):
+        if name not in faults:
+            yield Check(f"feature {name}", True, "active")
+        else:
+            is_allowed = any(re.search(pattern, f"feature {name}") for pattern in asked.allow)
+            yield Check(f"feature {name}", None if is_allowed else False, f"not active: {faults[name]}"[:400])
+
+
+def _joined(log: str) -> list[tuple[str, str]]:
+    return re.findall(r"\bworld_size=(\d{1,6}) rank=(\d{1,6}) local_rank=\S+ distributed_init_method", log)
+
+
+def _parallel_sizes(wanted: Mapping[str, Any]) -> list[int]:
     kinds = ("tensor", "pipeline", "prefill-context", "data")
-    sizes = [
+    return [
         int(size) if (size := _text(wanted, f"{kind}-parallel-size")).isdecimal() else 0 for kind in kinds
     ]
-    asked = (
-        math.prod(filter(None, sizes)) if any(sizes) else max((int(size) for size, _ in joined), default=1)
-    )
+
+
+def _world_size(log: str, wanted: Mapping[str, Any]) -> int:
+    if any(sizes := _parallel_sizes(wanted)):
+        return math.prod(filter(None, sizes))
+    return max((int(size) for size, _ in _joined(log)), default=1)
+
+
+def _ranks(log: str, wanted: Mapping[str, Any]) -> Check:
+    joined, sizes, asked = _joined(log), _parallel_sizes(wanted), _world_size(log, wanted)
+    ranks = sorted(int(rank) for _, rank in joined)
     # Replicas of a model with experts number their ranks together. Others each start from 0.
     replicas = sizes[-1] if sizes[-1] and {int(size) for size, _ in joined} == {asked // sizes[-1]} else 1
     if again := [rank for rank in ranks if ranks.count(rank) > replicas]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from kiln.errors import KilnError
+from kiln.formats import switches
 from kiln_vllm.checkpoint import folder, glm
 from kiln_vllm.checkpoint.folder import Checkpoint
 from kiln_vllm.checkpoint.serving import Serving
@@ -30,7 +31,7 @@ def require_servable(model: str, serving: Serving, environ: Mapping[str, str]) -
     place = folder.locate(model, serving.flags.get("revision"), environ)
     # With downloads on, vLLM mends a snapshot that is not whole.
     may_download = environ.get("HF_HUB_OFFLINE") != "1" and place != Path(model)
-    if place is None or may_download or environ.get(SKIP) == "1" or not serving.reads_files:
+    if place is None or may_download or switches.is_on(SKIP, environ) or not serving.reads_files:
         return
     if os.access(place / "params.json", os.F_OK):  # Mistral's layout, which has no config.json
         return

@@ -19,7 +19,7 @@ from kiln.formats.schema import Json
 from kiln.system.text import printable_lines
 from kiln_vllm import facts
 from kiln_vllm.checkpoint.serving import Serving
-from kiln_vllm.doctor import hardware, libraries, marlin, model, report, storage, toolchain
+from kiln_vllm.doctor import features, hardware, libraries, marlin, model, report, storage, toolchain
 from kiln_vllm.doctor.finding import Finding
 from kiln_vllm.entrypoint import arguments, compat, serve
 
@@ -90,6 +90,8 @@ def _findings(
     yield "marlin", marlin.check(recorded, _marlin_of(own, _OWN_RECORD))
     if finding := libraries.check_precompiled(given, own):
         yield "precompiled", finding
+    if any(feature["reports"] for feature in image.features):
+        yield "features", features.check(image, environ)
     if asked.model:
         gpu_bytes = hardware.memory() or image.target.memory or _H200_BYTES
         yield "model", model.check(asked.model, Serving(asked, image.marlin_types), environ, gpu_bytes)

@@ -8,14 +8,16 @@ from contextlib import suppress
 from pathlib import Path
 
 from kiln.errors import KilnError, UsageError
+from kiln.formats import features
 from kiln.formats.flags import Flags
 from kiln.formats.server_log import PRECOMPILING_PATCH
 from kiln.system.text import printable_lines
-from kiln_vllm import facts, strict
+from kiln_vllm import facts, plugin, strict
 from kiln_vllm.checkpoint.serving import Serving
-from kiln_vllm.checkpoint.verdict import require_servable
+from kiln_vllm.checkpoint.verdict import SKIP, require_servable
 from kiln_vllm.entrypoint import arguments, caches, compat, invocation, quick_start
 from kiln_vllm.environment import LIBRARY_FOLDERS, cache_key, image_environment
+from kiln_vllm.plugin import reports
 
 
 def environment(image: facts.Facts, given: Mapping[str, str]) -> dict[str, str]:
@@ -27,6 +29,8 @@ def environment(image: facts.Facts, given: Mapping[str, str]) -> dict[str, str]:
                 f"{strict.SWITCH}=1 needs precompiled kernels; this image lacks {PRECOMPILING_PATCH}.patch"
             )
         environ = strict.IMPLIED | environ
+    if "VLLM_PLUGINS" in environ:  # a site's list of its own plugins would leave kiln's fixes out
+        environ["VLLM_PLUGINS"] = ",".join(dict.fromkeys([*environ["VLLM_PLUGINS"].split(","), plugin.NAME]))
     # A site's own LD_LIBRARY_PATH goes first, but must not hide the driver or CUDA.
     folders = [*filter(None, environ["LD_LIBRARY_PATH"].split(":")), *LIBRARY_FOLDERS]
     return compat.applied({**environ, "LD_LIBRARY_PATH": ":".join(folders)})
@@ -64,6 +68,14 @@ def notes(model: str | None, environ: Mapping[str, str]) -> list[str]:
     return found
 
 
+def unread_switches(image: facts.Facts, environ: Mapping[str, str]) -> list[str]:
+    known = {strict.SWITCH, SKIP, *(feature["switch"] for feature in image.features)}
+    on = {
+        name for name, value in environ.items() if value == "1" and name.startswith(("KILN_", "VLLM_GLM52_"))
+    }
+    return [f"{name}=1 does nothing: no feature of this image has that switch" for name in sorted(on - known)]
+
+
 def _say(message: object) -> None:
     print(f"kiln: {printable_lines(message)}", file=sys.stderr, flush=True)
 
@@ -75,7 +87,7 @@ def _server_command(image: facts.Facts, asked: Flags, environ: Mapping[str, str]
     if asked.model:
         require_servable(asked.model, Serving(asked, image.marlin_types), environ)
     _say(f"arm {image.arm}, cache key {cache_key(image.image_id)}, target {image.target.name}")
-    for line in notes(asked.model, environ):
+    for line in [*notes(asked.model, environ), *unread_switches(image, environ)]:
         _say(line)
     return ["vllm", "serve", *arguments.words(asked)]
 
@@ -96,6 +108,7 @@ def main(user: Sequence[str] | None = None) -> int:
             asked = request(image, user)
             environ = quick_start.defaults(image, asked) | environ
             argv = _server_command(image, asked, environ)
+            environ |= reports.start(features.expected(image.features, environ, asked.gpus))
         # Python ignores these, and a program would inherit that.
         for number in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)

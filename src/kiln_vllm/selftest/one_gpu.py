@@ -2,7 +2,7 @@
 
 import os
 
-from vllm.v1.worker.gpu_worker import Worker
+from kiln_vllm.upstream import Worker
 
 
 class SharingWorker(Worker):

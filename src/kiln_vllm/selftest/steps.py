@@ -69,7 +69,7 @@ def findings(image: facts.Facts, request: Request) -> Findings:
     if not profile.get("max-model-len"):
         args.append("--max-model-len=131072")  # the config's million would need more cache than the weights
     design = SHAPES[request.shape].cut(ranks, of=whole)
-    if "pruned-expert-count" not in image.patches:
+    if not image.has("pruned-experts"):
         design = replace(design, experts=256)
     with tempfile.TemporaryDirectory(prefix="kiln-selftest-", dir=request.scratch) as folder:
         run = _Run(image, design, Path(folder), [*args, *request.args], request.log)
@@ -132,6 +132,7 @@ class _Run:
             self.args,
             image.env,
             image.patches,
+            () if is_foreign else image.features,
             image.arm,
             effects={} if is_foreign else image.target.log,
             moe_backend="auto" if is_foreign else "",

@@ -8,11 +8,12 @@ import torch
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
 from kiln_kernels import _library, _plot, gemm
-from kiln_kernels.gemm import _plans, _tuned, _vllm, benchmark
+from kiln_kernels.gemm import _plans, _tuned, benchmark
 from kiln_kernels.gemm._shapes import SHAPES
+from kiln_vllm.features.decode_gemm import linear
+from kiln_vllm.features.decode_gemm.model import enable
 from tests.vllm.support import glm_in_vllm, pretend_gpu
 
-patch = pytest.mark.patch("sm90-decode-gemm")
 SWITCH = "VLLM_GLM52_SM90_FUSED_A_GEMM"
 
 
@@ -24,10 +25,8 @@ def library(monkeypatch):
 
 
 @pytest.fixture
-def log(monkeypatch):
-    logger = mock.Mock()
-    monkeypatch.setattr(_vllm, "logger", logger)
-    return lambda: [f"{level} {args[0] % args[1:]}" for level, args, _ in logger.method_calls]
+def log(reports):
+    return lambda: reports("decode-gemm")
 
 
 def build(folder, ranks=4, draft=False, **changes):
@@ -66,23 +65,18 @@ TP4 = {
 }
 
 
-@patch
 def test_every_projection_of_a_tp4_rank_is_switched_and_one_line_says_so(tmp_path, log):
     assert routed(build(tmp_path)) == TP4
-    assert log() == [
-        "info_once SM90 decode GEMM in use up to 64 tokens for "
-        "indexer-key, kv-b, o, q-b, qkv-a, router, shared-down, shared-up"
-    ]
+    shapes = "indexer-key, kv-b, o, q-b, qkv-a, router, shared-down, shared-up"
+    assert log() == [(True, f"up to 64 tokens, for {shapes}")]
 
 
-@patch
 def test_so_is_a_tp2_rank_of_the_unpruned_model(tmp_path):
     wider = ("q_b_proj", "kv_b_proj", "o_proj", "gate_up_proj", "down_proj")
     expected = TP4 | {name: f"{TP4[name]}-tp2" for name in wider} | {"gate": "router-256"}
     assert routed(build(tmp_path, ranks=2, n_routed_experts=256)) == expected
 
 
-@patch
 def test_so_is_the_draft_model(tmp_path):
     draft = build(tmp_path, draft=True)
     assert routed(draft) == TP4
@@ -90,7 +84,6 @@ def test_so_is_the_draft_model(tmp_path):
     assert (gate.out_dtype, gate.decode_gemm.shape.out_dtype) == (None, torch.bfloat16)
 
 
-@patch
 def test_quantized_projections_keep_their_own_kernels(tmp_path):
     assert set(routed(build(tmp_path, shape="fp8"))) == {"gate", "wk_weights_proj"}
 
@@ -105,25 +98,26 @@ def test_another_model_of_the_same_shapes_is_untouched(tmp_path, log):
     assert (routed(model), log()) == ({}, [])
 
 
-@pytest.fixture(scope="module")
-def stock_model(tmp_path_factory):
-    with mock.patch.dict("os.environ", {SWITCH: "0"}):
-        return build(tmp_path_factory.mktemp("glm"))
-
-
-@pytest.mark.parametrize("cause", ["not SM90", "float16", "VLLM_BATCH_INVARIANT", "_gemm.so", "tuned shape"])
-def test_a_switch_that_cannot_be_honoured_warns_with_the_cause(stock_model, cause, monkeypatch, log, library):
-    if cause == "not SM90":
+@pytest.mark.parametrize(
+    "cause", ["not an H100", "bfloat16", "VLLM_BATCH_INVARIANT", "_gemm.so", "tuned shape"]
+)
+def test_a_switch_that_cannot_be_honoured_reports_the_cause(tmp_path, cause, monkeypatch, log, library):
+    glm_in_vllm.write_config(tmp_path, num_hidden_layers=2, first_k_dense_replace=1)
+    config = glm_in_vllm.engine_config(tmp_path, "-tp=1")
+    with glm_in_vllm.cpu_rank(config), mock.patch.dict("os.environ", {SWITCH: "0"}):
+        built = glm_in_vllm.build(config)
+    if cause == "not an H100":
         monkeypatch.setitem(pretend_gpu.CAPABILITY, "value", (10, 0))
+    if cause == "bfloat16":
+        config.model_config.dtype = torch.float16
     if cause == "VLLM_BATCH_INVARIANT":
         monkeypatch.setenv(cause, "1")
     if cause == "_gemm.so":
         library.side_effect = _library.LibraryError("_gemm.so is missing")
-    model = stock_model.lm_head if cause == "tuned shape" else stock_model
-    _vllm.enable(model, torch.float16 if cause == "float16" else torch.bfloat16)
-    (line,) = log()
-    assert line.startswith("warning_once") and cause in line and "falling back" in line
-    assert routed(stock_model) == {}
+    enable(built.lm_head if cause == "tuned shape" else built, config)
+    [(active, why)] = log()
+    assert not active and cause in why
+    assert routed(built) == {}
 
 
 @pytest.fixture
@@ -161,7 +155,7 @@ def ones(*size, dtype=torch.bfloat16):
     ],
 )
 def test_a_projection_takes_what_the_kernel_can_and_leaves_the_rest(launches, x, bias, ours):
-    method = _vllm.DecodeLinearMethod(_vllm.DecodeGemm(SHAPES["shared-down"]))
+    method = linear.DecodeLinearMethod(linear.DecodeGemm(SHAPES["shared-down"]))
     with mock.patch.object(UnquantizedLinearMethod, "apply") as stock:
         out = method.apply(mock.Mock(weight=ones(6144, 512)), x, bias)
     if ours:
@@ -172,13 +166,12 @@ def test_a_projection_takes_what_the_kernel_can_and_leaves_the_rest(launches, x,
 
 def test_a_range_of_tokens_with_no_plan_is_left_to_the_stock_path(launches, monkeypatch):
     monkeypatch.delitem(_tuned.PLANS["shared-down"], 16)
-    product, weight = _vllm.DecodeGemm(SHAPES["shared-down"]), ones(6144, 512)
+    product, weight = linear.DecodeGemm(SHAPES["shared-down"]), ones(6144, 512)
     for tokens in (8, 9, 16, 17):
         product(ones(tokens, 512), weight)
     assert launches == [8, 17]
 
 
-@patch
 def test_the_router_returns_float32_logits_and_keeps_its_tiers_for_prefill(tmp_path, launches):
     gate = build(tmp_path).model.layers[1].mlp.gate.to_empty(device="cpu")
     logits, _ = gate(ones(40, 6144))

@@ -1,6 +1,7 @@
 """Which expert layers and batches vLLM gives to kiln's kernel. Only the GPU is stood in for."""
 
 import math
+import os
 from unittest import mock
 
 import pytest
@@ -19,24 +20,32 @@ from vllm.model_executor.layers.quantization.utils import marlin_utils_fp4
 from vllm.scalar_type import scalar_types
 
 from kiln_kernels import _library, moe
-from kiln_kernels.moe import _vllm
 from kiln_kernels.moe._synthetic import random_experts, random_routes
+from kiln_vllm.features.decode_moe.experts import Sm90Experts
 from tests.support import marlin_moe
 from tests.vllm.support import pretend_gpu
+from tests.vllm.support.glm_in_vllm import build, cpu_rank, engine_config, write_config
+
+DECODE, PREFILL = "VLLM_GLM52_SM90_FUSED_MOE", "VLLM_GLM52_SM90_PREFILL_MOE"
 
 
-@pytest.fixture
-def log(monkeypatch):
-    lines = []
-    recorder = mock.Mock(
-        info_once=lambda text, *args: lines.append("INFO " + text % args),
-        warning_once=lambda text, *args: lines.append("WARNING " + text % args),
-    )
-    monkeypatch.setattr(_vllm, "logger", recorder)
-    return lines
+def switched(on):
+    return mock.patch.dict(os.environ, {name: str(int(name in on)) for name in (DECODE, PREFILL)})
 
 
-def layer(count=168, width=512, use_ep=False, cls=_vllm.Sm90DecodeExperts, **changes):
+@pytest.mark.parametrize(
+    ("on", "name"), [((DECODE,), "Sm90Experts"), ((PREFILL,), "Sm90Experts"), ((), "MarlinExperts")]
+)
+def test_either_switch_gives_the_models_nvfp4_experts_kilns_class(tmp_path, reports, on, name):
+    config = engine_config(write_config(tmp_path, num_hidden_layers=4), "-tp=1")
+    with cpu_rank(config), switched(on):
+        experts = build(config).model.layers[3].mlp.experts.routed_experts
+        build(config, draft=True)
+    assert experts.quant_method.experts_cls.__name__ == name
+    assert reports("decode-moe") == [(False, "the experts are not NVFP4 on Marlin")] * (DECODE in on)
+
+
+def layer(count=168, width=512, use_ep=False, cls=Sm90Experts, on=(DECODE,), **changes):
     parallel = FusedMoEParallelConfig.make_no_parallel()
     parallel.use_ep = use_ep
     settings = {
@@ -53,7 +62,8 @@ def layer(count=168, width=512, use_ep=False, cls=_vllm.Sm90DecodeExperts, **cha
         "in_dtype": torch.bfloat16,
     }
     scales = {name: torch.ones(1) for name in ("g1_alphas", "g2_alphas", "w1_scale", "w2_scale")}
-    return cls(FusedMoEConfig(**settings | changes), nvfp4_w4a16_moe_quant_config(**scales))
+    with switched(on):
+        return cls(FusedMoEConfig(**settings | changes), nvfp4_w4a16_moe_quant_config(**scales))
 
 
 def serve(experts, tokens, ids_type=torch.int32, kernel="experts", **changes):
@@ -86,9 +96,9 @@ def serve(experts, tokens, ids_type=torch.int32, kernel="experts", **changes):
 
 
 @pytest.mark.parametrize(("count", "width"), [(168, 512), (256, 512), (168, 256), (256, 256)])
-def test_glm_layers_say_that_they_use_the_kernel(log, count, width):
+def test_glm_layers_say_that_they_use_the_kernel(reports, count, width):
     layer(count, width)
-    assert log == ["INFO Using kiln's SM90 NVFP4 MoE kernel for up to 256 tokens"]
+    assert reports("decode-moe") == [(True, "1 to 256 tokens")]
 
 
 @pytest.mark.parametrize("tokens", [1, 40, 256])
@@ -121,7 +131,7 @@ def test_other_batches_go_to_marlin(batch):
 @pytest.mark.parametrize("width", [512, 256])
 @pytest.mark.parametrize("tokens", [257, 8384])
 def test_prefill_fits_in_marlins_scratch_beside_the_output(tokens, width):
-    experts = layer(width=width, cls=_vllm.Sm90Experts)
+    experts = layer(width=width, on=(DECODE, PREFILL))
     [call], marlin = serve(experts, tokens, kernel="prefill")
     out, workspace, products = (call.kwargs[name] for name in ("out", "workspace", "products"))
     assert not marlin
@@ -131,18 +141,16 @@ def test_prefill_fits_in_marlins_scratch_beside_the_output(tokens, width):
 
 
 @pytest.mark.parametrize("batch", [{"tokens": 256}, {"tokens": 300, "ids_type": torch.int64}])
-def test_the_prefill_switch_leaves_other_batches_to_marlin(log, batch):
-    experts = layer(cls=_vllm.Sm90PrefillExperts)
-    assert log == ["INFO Using kiln's SM90 NVFP4 prefill MoE kernel for 257 to 32768 tokens"]
+def test_the_prefill_switch_leaves_other_batches_to_marlin(reports, batch):
+    experts = layer(on=(PREFILL,))
+    assert reports("prefill-moe") == [(True, "257 to 32768 tokens")]
     assert [len(calls) for calls in serve(experts, kernel="prefill", **batch)] == [0, 1]
 
 
-def test_each_switch_says_that_it_falls_back(log):
-    experts = layer(count=128, cls=_vllm.Sm90Experts)
-    assert [line.partition(", but falling back")[0] for line in log] == [
-        "WARNING VLLM_GLM52_SM90_FUSED_MOE is set",
-        "WARNING VLLM_GLM52_SM90_PREFILL_MOE is set",
-    ]
+def test_each_switch_says_that_it_falls_back(reports):
+    experts = layer(count=128, on=(DECODE, PREFILL))
+    [(active, why)] = reports("decode-moe")
+    assert not active and "128 experts" in why and reports("prefill-moe") == reports("decode-moe")
     assert [len(calls) for calls in serve(experts, 300, kernel="prefill")] == [0, 1]
 
 
@@ -152,10 +160,9 @@ def test_a_model_that_wants_unsummed_rows_gets_marlin():
     assert [len(calls) for calls in serve(experts, 4)] == [0, 1]
 
 
-def assert_falls_back(experts, log, reason):
-    [line] = log
-    assert line.startswith("WARNING VLLM_GLM52_SM90_FUSED_MOE is set, but falling back to Marlin: ")
-    assert reason in line
+def assert_falls_back(experts, reports, reason):
+    [(active, why)] = reports("decode-moe")
+    assert not active and reason in why
     assert [len(calls) for calls in serve(experts, 4)] == [0, 1]
 
 
@@ -174,18 +181,18 @@ def assert_falls_back(experts, log, reason):
         ({"has_bias": True}, "biases"),
     ],
 )
-def test_other_layers_fall_back_and_say_why(log, changes, reason):
-    assert_falls_back(layer(**changes), log, reason)
+def test_other_layers_fall_back_and_say_why(reports, changes, reason):
+    assert_falls_back(layer(**changes), reports, reason)
 
 
-def test_other_gpus_fall_back(log, monkeypatch):
+def test_other_gpus_fall_back(reports, monkeypatch):
     monkeypatch.setitem(pretend_gpu.CAPABILITY, "value", (8, 9))
-    assert_falls_back(layer(), log, "not an H100 or H200")
+    assert_falls_back(layer(), reports, "not an H100 or H200")
 
 
-def test_a_missing_library_falls_back(log, monkeypatch):
+def test_a_missing_library_falls_back(reports, monkeypatch):
     monkeypatch.setattr(_library, "load", mock.Mock(side_effect=_library.LibraryError("_moe.so is missing")))
-    assert_falls_back(layer(), log, "_moe.so is missing")
+    assert_falls_back(layer(), reports, "_moe.so is missing")
 
 
 def scratch_elements(experts, tokens):
@@ -194,7 +201,7 @@ def scratch_elements(experts, tokens):
 
 
 def test_scratch_never_shrinks_with_the_batch_and_is_marlins_from_1024_tokens():
-    ours, marlin = layer(cls=_vllm.Sm90Experts), layer(cls=MarlinExperts)
+    ours, marlin = layer(on=(DECODE, PREFILL)), layer(cls=MarlinExperts)
     sizes = [scratch_elements(ours, tokens) for tokens in range(1025)]
     assert sizes == sorted(sizes)
     for tokens in (1024, 8384):

@@ -1,20 +1,17 @@
 """The draft-nvfp4 arm, through vLLM's model classes and loader. Only Marlin's repacking is stood in for."""
 
 from dataclasses import replace
-from unittest import mock
 
 import pytest
 import torch
 from vllm import _custom_ops
 from vllm.config import set_current_vllm_config
-from vllm.model_executor.layers.fused_moe import RoutedExperts, routed_experts
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 
-from kiln.formats import server_log
 from kiln_vllm.features.draft_nvfp4 import quantize
 from kiln_vllm.small_glm import weights
 from kiln_vllm.small_glm.matrices import dequantize
 from kiln_vllm.small_glm.tokenizer import build_tokenizer
-from tests.vllm.support import arm_patches
 from tests.vllm.support.cpu_ranks import on_each_rank
 from tests.vllm.support.glm_in_vllm import (
     PROFILES,
@@ -33,22 +30,12 @@ HELD = [f"{matrix}_{part}" for matrix in ("w13", "w2") for part in PARTS]
 
 
 @pytest.fixture(autouse=True)
-def log(monkeypatch):
-    if not arm_patches.is_applied(routed_experts, quantize):
-        choose = RoutedExperts._get_quant_method
-
-        def patched(self, prefix, quant_config, moe):
-            return quantize.expert_method(choose(self, prefix, quant_config, moe), prefix, moe)
-
-        monkeypatch.setattr(RoutedExperts, "_get_quant_method", patched)
-    monkeypatch.setenv(quantize.SWITCH, PROFILES["draft-nvfp4"]["env"][quantize.SWITCH])
+def log(monkeypatch, reports):
+    monkeypatch.setenv(quantize.FEATURE.switch, PROFILES["draft-nvfp4"]["env"][quantize.FEATURE.switch])
     for name in PROFILES["default"]["env"]:
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(_custom_ops, "gptq_marlin_repack", lambda b_q_weight, **_: b_q_weight)
-    lines = []
-    record = mock.Mock(side_effect=lambda text, *args: lines.append(text % args))
-    monkeypatch.setattr(quantize, "logger", mock.Mock(info=record, warning_once=record))
-    return lines
+    return lambda: reports("draft-nvfp4")
 
 
 @pytest.fixture(scope="module")
@@ -110,7 +97,7 @@ def test_the_quantized_experts_are_near_the_checkpoints(checkpoint):
 
 def test_only_the_drafts_experts_change(checkpoint, tmp_path, monkeypatch, log):
     def parameters(switch):
-        monkeypatch.setenv(quantize.SWITCH, switch)
+        monkeypatch.setenv(quantize.FEATURE.switch, switch)
         config = configure(tmp_path)
         with cpu_rank(config):
             models = [load(config, checkpoint, draft) for draft in (False, True)]
@@ -127,7 +114,7 @@ def test_only_the_drafts_experts_change(checkpoint, tmp_path, monkeypatch, log):
     count = DESIGN.experts * 3 * DESIGN.hidden * DESIGN.expert_width
     freed = sum(map(len, before.values())) - sum(map(len, after.values()))
     assert freed == count * (2 - 9 / 16) - 8 * DESIGN.experts
-    assert [line.partition(",")[0] for line in log] == ["Quantized the draft's experts to NVFP4"]
+    assert [active for active, _ in log()] == [True]
 
 
 def test_each_of_four_ranks_holds_what_it_would_of_an_nvfp4_checkpoint(checkpoint, tmp_path):
@@ -179,10 +166,5 @@ def test_a_switch_that_can_do_nothing_says_so(tmp_path, log, flags, changes, rea
     with cpu_rank(config):
         layers = experts_of(build(config, draft=config.speculative_config is not None))
     assert not any(isinstance(layer.quant_method, quantize.MarlinNvfp4Method) for layer in layers)
-    assert reason in log[0] and server_log.fault_in(log[0])
-
-
-def test_a_switch_is_zero_or_one(monkeypatch):
-    monkeypatch.setenv(quantize.SWITCH, "yes")
-    with pytest.raises(ValueError, match="KILN_DRAFT_NVFP4 must be 0 or 1, not 'yes'"):
-        quantize.expert_method(None, "", None)
+    [(active, why)] = log()
+    assert not active and reason in why

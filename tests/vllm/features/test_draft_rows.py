@@ -10,8 +10,7 @@ from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.v1.worker.gpu import spec_decode
 from vllm.v1.worker.gpu.spec_decode.mtp import speculator as mtp
 
-from kiln.formats import server_log
-from kiln_vllm.features.draft_rows import speculator as draft_rows
+from kiln_vllm.features.draft_used_rows import speculator as draft_rows
 from kiln_vllm.small_glm import weights
 from kiln_vllm.small_glm.tokenizer import build_tokenizer
 from tests.vllm.support.glm_in_vllm import PROFILES, build, cpu_rank, engine_config, write_design
@@ -28,11 +27,8 @@ def checkpoint():
 
 
 @pytest.fixture
-def log(monkeypatch):
-    lines = []
-    record = mock.Mock(side_effect=lambda text, *args: lines.append(text % args))
-    monkeypatch.setattr(draft_rows, "logger", mock.Mock(info_once=record, warning_once=record))
-    return lines
+def log(reports):
+    return lambda: reports("draft-used-rows")
 
 
 def plain_experts(moe, hidden_states):
@@ -52,7 +48,7 @@ def first_pass(tmp_path, checkpoint, monkeypatch, log):
     monkeypatch.setattr(RMSNorm, "forward", RMSNorm.forward_native)
 
     def run(switch, tokens, used, mode=CUDAGraphMode.NONE, requests=None):
-        monkeypatch.setenv(draft_rows.SWITCH, switch)
+        monkeypatch.setenv(draft_rows.FEATURE.switch, switch)
         flags = "-tp=1", f"--max-num-seqs={MOST_REQUESTS}", "--max-num-batched-tokens=256"
         config = engine_config(write_design(tmp_path, DESIGN), *flags, arm="draft-used-rows")
         seen = SimpleNamespace()
@@ -95,7 +91,7 @@ def first_pass(tmp_path, checkpoint, monkeypatch, log):
     return run
 
 
-ON = PROFILES["draft-used-rows"]["env"][draft_rows.SWITCH]
+ON = PROFILES["draft-used-rows"]["env"][draft_rows.FEATURE.switch]
 
 
 @pytest.mark.parametrize(
@@ -110,6 +106,7 @@ ON = PROFILES["draft-used-rows"]["env"][draft_rows.SWITCH]
         ),
     ],
 )
+@pytest.mark.patch("draft-used-rows")
 def test_the_used_rows_and_the_cache_are_the_same_from_fewer_rows(first_pass, log, case, rows):
     before, after = first_pass("0", **case), first_pass(ON, **case)
     assert (before.first_rows, after.first_rows) == (case["tokens"], rows)
@@ -118,23 +115,18 @@ def test_the_used_rows_and_the_cache_are_the_same_from_fewer_rows(first_pass, lo
     assert torch.equal(before.drafts, after.drafts)
     assert torch.equal(before.first_cached, after.first_cached)
     assert after.rows == case["tokens"], "the later passes use every row"
-    assert log == ["The draft's first pass computes experts only for the rows that it samples from"]
+    assert [active for active, _ in log()] == [True]
 
 
 @pytest.mark.parametrize(
-    ("flag", "reason"), [("--enable-expert-parallel", "expert parallelism"), ("-dp=2", "data or prefill")]
+    ("flag", "reason"), [("--enable-expert-parallel", "expert parallelism"), ("-dp=2", "data parallelism")]
 )
 def test_where_ranks_share_out_the_rows_it_falls_back(tmp_path, monkeypatch, log, flag, reason):
     alone, config = (engine_config(write_design(tmp_path, DESIGN), "-tp=1", *each) for each in ([], [flag]))
     with cpu_rank(alone):
         model = build(alone, draft=True)
     monkeypatch.setattr(mtp, "load_eagle_model", lambda *_: model)
+    monkeypatch.setenv(draft_rows.FEATURE.switch, ON)
     speculator = draft_rows.UsedRowsSpeculator(config, torch.device("meta"))
     speculator.load_draft_model(None, set())
-    assert speculator.experts is None and reason in log[0] and server_log.fault_in(log[0])
-
-
-def test_so_does_another_kind_of_draft(monkeypatch, log):
-    monkeypatch.setenv(draft_rows.SWITCH, ON)
-    assert draft_rows.speculator_class(object) is object
-    assert server_log.fault_in(log[0])
+    assert speculator.experts is None and log() == [(False, f"{reason} is on")]

@@ -7,16 +7,17 @@ from unittest import mock
 import pytest
 import torch
 from vllm.model_executor.layers.quantization.utils import marlin_utils_fp4
-from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from vllm.model_executor.model_loader import DefaultModelLoader, get_model_loader
 
 from kiln.errors import KilnError
 from kiln.formats.safetensors import read_header
-from kiln_vllm.features.fast_load import expert_reader, loading
+from kiln_vllm.features.fast_load import expert_reader
 from kiln_vllm.small_glm import checkpoint
 from tests.vllm.support.cpu_ranks import on_each_rank
 from tests.vllm.support.glm_in_vllm import build, cpu_rank, engine_config
 from tests.vllm.support.tiny_glm import tiny
 
+SWITCH = "KILN_FAST_LOAD"
 DESIGN = replace(tiny("nvfp4", layers=2, hidden=128, kv_rank=512), heads=4, expert_width=256)
 
 
@@ -33,11 +34,15 @@ def load(config, model, switch):
     for parameter in model.parameters():
         parameter.data.view(-1).view(torch.uint8).fill_(0x55)
     with (
-        mock.patch.dict(os.environ, {loading.SWITCH: switch}),
+        mock.patch.dict(os.environ, {SWITCH: switch}),
         mock.patch.object(expert_reader, "_BUFFER_BYTES", 50_000),  # several for each parameter
         mock.patch.object(expert_reader, "fill", wraps=expert_reader.fill) as fill,
+        mock.patch.object(DefaultModelLoader, "track_weights_loading") as track,
     ):
-        names = loading.load_weights(DefaultModelLoader(config.load_config), model, config.model_config)
+        loader = get_model_loader(config.load_config)
+        loader.enable_weights_track = True
+        loader.load_weights(model, config.model_config)
+    names = track.call_args.args[1]
     held = {
         name: bytes(each.data.view(-1).view(torch.uint8).numpy()) for name, each in model.named_parameters()
     }
@@ -98,6 +103,7 @@ def test_a_file_that_is_cut_meanwhile_is_named(stored, tmp_path):
         expert_reader.fill([down_stack(stored | {name: stored[name]._replace(file=cut)})])
 
 
+@pytest.mark.patch("fast-load")
 def test_marlins_scales_are_the_same_for_many_experts_at_once(monkeypatch):
     monkeypatch.setattr(marlin_utils_fp4, "_repack_marlin_experts", lambda weight, *sizes: weight)
     experts, hidden, width = 40, 256, 96  # the last batch is short, and the width is padded
@@ -112,10 +118,14 @@ def test_marlins_scales_are_the_same_for_many_experts_at_once(monkeypatch):
         scales = (torch.rand(experts, rows, columns // 16) * 100).to(torch.float8_e4m3fn)
         given += [torch.zeros(experts, rows, columns // 2, dtype=torch.uint8), scales, torch.rand(experts)]
 
-    def prepared(switch):
-        monkeypatch.setenv(loading.SWITCH, switch)
-        return marlin_utils_fp4.prepare_nvfp4_moe_layer_for_marlin(layer, *given, True)
+    def prepared(switch, calls):
+        monkeypatch.setenv(SWITCH, switch)
+        permute = marlin_utils_fp4.marlin_permute_scales
+        with mock.patch.object(marlin_utils_fp4, "marlin_permute_scales", wraps=permute) as spy:
+            result = marlin_utils_fp4.prepare_nvfp4_moe_layer_for_marlin(layer, *given, True)
+        assert spy.call_count == calls
+        return result
 
-    for ours, theirs in zip(prepared("1"), prepared("0"), strict=True):
+    for ours, theirs in zip(prepared("1", calls=4), prepared("0", calls=2 * experts), strict=True):
         assert torch.equal(ours.view(torch.uint8), theirs.view(torch.uint8))
         assert len(ours) == experts

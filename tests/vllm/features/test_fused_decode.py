@@ -5,10 +5,11 @@ from unittest import mock
 
 import pytest
 import torch
+from vllm.config import VllmConfig, set_current_vllm_config
 
-from kiln.formats import server_log
 from kiln_kernels import _library
-from kiln_kernels.fused import _indexer, _part, _vllm
+from kiln_vllm.features.fused_decode import indexer, parts
+from kiln_vllm.features.fused_decode.norm import Norm
 from kiln_vllm.small_glm.design import SHAPES
 from tests.vllm.support.glm_in_vllm import PROFILES, build, cpu_rank, engine_config, write_design
 
@@ -20,9 +21,8 @@ def seen(monkeypatch):
     """Stands in for the GPU kernels and the log."""
     seen = SimpleNamespace(library=mock.Mock(), log=mock.Mock())
     monkeypatch.setattr(_library, "load", lambda name: seen.library)
-    monkeypatch.setattr(_indexer, "served", set())
-    for module in (_part, _vllm):
-        monkeypatch.setattr(module, "logger", seen.log)
+    monkeypatch.setattr(indexer, "served", set())
+    monkeypatch.setattr(parts, "logger", seen.log)
     return seen
 
 
@@ -36,10 +36,8 @@ def model(tmp_path, monkeypatch, seen):
             monkeypatch.setenv(name, value)
         folder = write_design(tmp_path, SHAPES["nvfp4"].cut(1, of=of), num_experts=None)
         config = engine_config(folder, "-tp=1", *flags, arm=ARM, env=env)
-        with cpu_rank(config), mock.patch.object(_vllm, "enable"):  # which only the arm's own vLLM calls
-            built = build(config, draft)
-        _vllm.enable(built, config)
-        return built.model
+        with cpu_rank(config):
+            return build(config, draft).model
 
     return make
 
@@ -49,33 +47,36 @@ def lines(method):
 
 
 def taken(layer):
-    return {name for name, part in layer.named_children() if "forward" in vars(part)}
+    return {
+        name
+        for name, part in layer.named_children()
+        if isinstance(part, Norm) or getattr(part, "is_fused", False)
+    }
 
 
 NORMS = {"input_layernorm", "post_attention_layernorm"}
 
 
-def test_every_part_of_the_target(model, seen):
+@pytest.mark.patch("glm-layer-classes")
+def test_every_part_of_the_target(model, seen, reports):
     layers = model().layers
     assert taken(layers[0]) == {"self_attn", *NORMS}  # a dense layer
     assert taken(layers[-1]) == {"self_attn", "mlp", *NORMS}
-    assert _indexer.served == {layers[0].self_attn.indexer.k_cache.prefix}
-    assert lines(seen.log.info_once) == {
-        "Using kiln's fused decode kernels up to 64 tokens for: "
-        "indexer; norms; router and shared expert; steps before attention"
-    }
+    assert indexer.served == {layers[0].self_attn.indexer.k_cache.prefix}
+    every = "indexer; norms; router and shared expert; steps before attention"
+    assert reports(ARM) == [(True, f"up to 64 tokens, for: {every}")]
     assert not lines(seen.log.warning_once)
 
 
 def test_the_draft_keeps_its_experts(model, seen):
     [layer] = model(draft=True).layers.values()
     assert taken(layer.mtp_block) == {"self_attn", *NORMS}
-    assert _indexer.served and not lines(seen.log.warning_once)
+    assert indexer.served and not lines(seen.log.warning_once)
 
 
-def test_switched_off(model, seen):
+def test_switched_off(model, seen, reports):
     assert not taken(model(KILN_FUSED_DECODE="0").layers[-1])
-    assert not _indexer.served and not seen.log.mock_calls
+    assert not indexer.served and not seen.log.mock_calls and not reports(ARM)
 
 
 @pytest.mark.parametrize(
@@ -86,22 +87,21 @@ def test_switched_off(model, seen):
         ({"VLLM_GLM52_SM90_FUSED_MOE": "0"}, {"self_attn", *NORMS}, "VLLM_GLM52_SM90_FUSED_MOE is off"),
     ],
 )
-def test_a_part_that_is_left_to_vllm_says_why_and_fails_no_gate(model, seen, settings, left, reason):
+def test_a_part_that_is_left_to_vllm_says_why_and_fails_no_gate(model, seen, reports, settings, left, reason):
     assert taken(model(**settings).layers[-1]) == left
     said = lines(seen.log.warning_once)
     assert any(reason in line for line in said)
-    assert not any(server_log.fault_in(f"WARNING 12-25 10:00:00 [_part.py:1] {line}") for line in said)
+    assert [active for active, _ in reports(ARM)] == [True]
 
 
-def test_with_no_part_in_use_the_gate_fails(model, seen):
+def test_with_no_part_in_use_it_is_not_active(model, reports):
     assert not taken(model("--enable-expert-parallel").layers[-1])
-    [line] = lines(seen.log.warning_once)
-    assert server_log.fault_in(f"WARNING 12-25 10:00:00 [_vllm.py:1] {line}")
+    assert reports(ARM) == [(False, "expert parallelism is on")]
 
 
 def test_a_chosen_top_k_backend_is_kept(model, seen):
     model('--kernel-config={"sparse_indexer_topk_backend": "persistent"}')
-    assert not _indexer.served
+    assert not indexer.served
     assert any("indexer to vLLM: a top-k backend" in line for line in lines(seen.log.warning_once))
 
 
@@ -109,9 +109,9 @@ def test_a_chosen_top_k_backend_is_kept(model, seen):
     ("tokens", "has_residual", "ours"), [(64, True, True), (65, True, False), (4, False, False)]
 )
 def test_other_steps_reach_the_modules_own_code(seen, tokens, has_residual, ours):
-    own = mock.Mock()
-    norm = SimpleNamespace(forward=own, weight=None, variance_epsilon=0.1)
-    _vllm._try_first(norm, _vllm._add_norm)
+    with set_current_vllm_config(VllmConfig()):
+        norm = Norm(6144)
+    own = norm._forward_method = mock.Mock()
     x = torch.empty(tokens, 6144, dtype=torch.bfloat16)
     norm.forward(x, x.clone() if has_residual else None)
     assert (seen.library.add_norm.default.called, own.called) == (ours, not ours)
@@ -129,11 +129,31 @@ def test_other_steps_reach_the_modules_own_code(seen, tokens, has_residual, ours
     ],
 )
 def test_the_indexers_steps(seen, name, requests, span, page, ours):
-    _indexer.served.add("served")
+    indexer.served.add("served")
     decode = SimpleNamespace(seq_lens=torch.ones(70, span), block_table=torch.ones(70, 2), indices=None)
     operands = torch.ones(requests, span, 32, 128), torch.ones(99, 32), torch.ones(3, page, 1, 132)
-    assert _indexer.select(name, *operands, decode, 100, torch.ones(99, 2048)) == ours
+    assert indexer.select(name, *operands, decode, 100, torch.ones(99, 2048)) == ours
     assert seen.library.index_top.default.called == ours
     if ours:
         shapes = [tuple(each.shape) for each in seen.library.index_top.default.call_args.args]
         assert shapes == [(64, 2048), (64, 128), (64,)]
+
+
+@pytest.mark.patch("fused-decode")
+def test_vllms_indexer_offers_its_decoding_tokens(monkeypatch):
+    from vllm.model_executor.layers import sparse_attn_indexer as own
+    from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerMetadata
+
+    decode = mock.Mock(decode_lens=torch.full((2,), 4), requires_padding=False, seq_lens=torch.ones(2, 4))
+    counts = {"num_decodes": 2, "num_decode_tokens": 8, "num_prefills": 0, "num_prefill_tokens": 0}
+    metadata = mock.Mock(DeepseekV32IndexerMetadata, decode=decode, slot_mapping=torch.arange(8), **counts)
+    monkeypatch.setattr(own, "get_forward_context", lambda: mock.Mock(attn_metadata={"keys": metadata}))
+    monkeypatch.setattr(indexer, "select", select := mock.Mock(return_value=True))
+    queries, cache, out = torch.ones(8, 32, 128), torch.ones(3, 64, 132), torch.ones(8, 2048)
+    sizes = 128, "ue8m0", 2048, 128, 100, 100
+    given = torch.ones(8, 1), "keys", cache, queries, None, None, torch.ones(8, 32), *sizes, out
+    options = {"use_pcp": False, "dense_mha_metadata_layer_name": "", "skip_topk_buffer_clear": True}
+    assert own.sparse_attn_indexer(*given, skip_k_cache_insert=True, **options) is out
+    name, by_request, _, pages, *rest = select.call_args.args
+    assert (name, by_request.shape, pages.shape) == ("keys", (2, 4, 32, 128), (3, 64, 1, 132))
+    assert rest == [decode, 100, out]

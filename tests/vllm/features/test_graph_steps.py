@@ -4,7 +4,6 @@ import random
 
 import pytest
 
-from kiln_vllm.features.graph_steps import budget
 from tests.vllm.support import stamping_engine
 
 DECODING, BLOCKS = 2, 400
@@ -87,7 +86,7 @@ def test_wide_graphs_do_not_cut_what_keeps_the_gpu_busy(start):
     assert steps(words(6000)) == [6000]
 
 
-@pytest.mark.parametrize("how", [{"decoding": 0}, {"env": {budget.SWITCH: "0"}}])
+@pytest.mark.parametrize("how", [{"decoding": 0}, {"env": {"KILN_GRAPH_STEPS": "0"}}])
 def test_nothing_is_cut_on_an_idle_server_or_with_the_switch_off(start, how):
     assert start(**how)(words(1500)) == [1500]
 
@@ -101,8 +100,6 @@ def test_nothing_is_cut_on_an_idle_server_or_with_the_switch_off(start, how):
         ("--no-enable-chunked-prefill", "chunked prefill is off"),
     ],
 )
-def test_a_server_that_cannot_gain_says_why_and_takes_the_prompt_whole(start, monkeypatch, flag, reason):
-    said = []
-    monkeypatch.setattr(budget.logger, "warning_once", lambda text, *words: said.append(text % words))
+def test_a_server_that_cannot_gain_says_why_and_takes_the_prompt_whole(start, reports, flag, reason):
     assert start(flag)(words(1500)) == [1500]
-    assert [reason in line for line in said] == [True]
+    assert [(active, reason in why) for active, why in reports("graph-steps")] == [(False, True)]

@@ -14,9 +14,7 @@ GLM4_FLAGS = ["--attention-backend=TRITON_ATTN"]
     ("changes", "flags", "draft_class"),
     [
         pytest.param({}, [], "DeepseekV32MTP", id="GLM-5.2"),
-        pytest.param(
-            GLM4, GLM4_FLAGS, "Glm4MoeMTP", id="GLM-4", marks=pytest.mark.patch("glm4-mtp-local-argmax")
-        ),
+        pytest.param(GLM4, GLM4_FLAGS, "Glm4MoeMTP", id="GLM-4"),
     ],
 )
 def test_four_ranks_draft_the_argmax_of_the_whole_vocabulary(tmp_path, changes, flags, draft_class):

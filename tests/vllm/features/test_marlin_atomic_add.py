@@ -40,8 +40,9 @@ def atomic_flags(monkeypatch, arm, ranks):
 
 
 @pytest.mark.patch("marlin-moe-atomic-add")
-def test_the_arm_reaches_only_the_first_gemm_at_tp4(monkeypatch):
+def test_the_arm_reaches_only_the_first_gemm_at_tp4(monkeypatch, reports):
     assert atomic_flags(monkeypatch, "marlin-atomic", ranks=4) == [True, False]
+    assert reports("marlin-atomic") == [(True, "atomic adds for N=1024 and K=6144")]
 
 
 def test_a_gemm_that_is_too_wide_does_not_qualify(monkeypatch):

@@ -8,10 +8,12 @@ import pytest
 import torch
 import vllm
 from vllm import _custom_ops as ops
-from vllm import marlin_sm90
 from vllm.model_executor.layers.quantization.utils import marlin_utils
 from vllm.scalar_type import scalar_types
 
+from kiln_vllm.features.marlin_sm90 import operators as marlin_sm90
+
+patch = pytest.mark.patch("marlin-moe-sm90")
 WEIGHTS = torch.zeros(1, 2, 64, dtype=torch.int32)
 
 
@@ -39,6 +41,7 @@ def test_repacking_uses_the_sm_90_library(ours, kind, name):
     getattr(ours, f"{kind}_marlin_repack").assert_called_once()
 
 
+@patch
 def test_the_moe_gemm_uses_the_sm_90_library(ours):
     result = ops.moe_wna16_marlin_gemm(*[WEIGHTS] * 12, 8, 8, False, scalar_types.float4_e2m1f, *[1] * 6)
     assert result is ours.moe_wna16_marlin_gemm.return_value
@@ -52,6 +55,7 @@ def test_dense_float16_is_refused(ours):
         marlin_utils._marlin_gemm(half, *[WEIGHTS] * 6, 0, 1, 1, 1)
 
 
+@patch
 def test_no_other_code_calls_upstreams_marlin():
     root = Path(vllm.__file__).parent
     calls = {

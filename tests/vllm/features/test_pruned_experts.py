@@ -10,7 +10,6 @@ def expert_counts(config):
     }
 
 
-@pytest.mark.patch("pruned-expert-count")
 def test_a_stale_num_experts_loses_in_the_target_and_the_draft(tmp_path):
     model = write_config(tmp_path, n_routed_experts=168, num_experts=256, num_hidden_layers=4)
     config = engine_config(model, "-tp=1")

@@ -7,7 +7,6 @@ import dataclasses
 from types import SimpleNamespace
 
 import numpy as np
-import pytest
 import torch
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 from vllm.v1.worker.gpu.input_batch import InputBatch
@@ -93,7 +92,6 @@ def sample(model, states, batch, sharded):
     return SimpleNamespace(tokens=tokens, logits=verifier.logits)
 
 
-@pytest.mark.patch("glm-sharded-sampling")
 def test_each_rank_verifies_its_share_and_the_tokens_are_the_same(tmp_path):
     folder = write_config(tmp_path, vocab_size=VOCABULARY, num_hidden_layers=4)
     config = engine_config(folder, arm="sharded-sampling")

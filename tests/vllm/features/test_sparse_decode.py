@@ -9,9 +9,13 @@ from vllm.model_executor.layers.attention.mla_attention import split_kv_b_proj
 from vllm.v1.attention.backends.mla import flashattn_mla_sparse as backend
 from vllm.vllm_flash_attn import flash_attn_interface
 
+from kiln.errors import UsageError
 from kiln_kernels import _library
-from kiln_kernels.attention import Plan, _plans, _vllm, _workload
-from tests.vllm.support.glm_in_vllm import PROFILES, build, cpu_rank, engine_config, write_config
+from kiln_kernels.attention import Plan, _plans, _workload
+from kiln_vllm.features.sparse_decode import backend as ours
+from tests.vllm.support.glm_in_vllm import build, cpu_rank, engine_config, write_config
+
+SWITCH = "KILN_SPARSE_DECODE"
 
 
 @pytest.fixture(scope="module")
@@ -31,12 +35,13 @@ def served(attention):
 
 
 @pytest.fixture
-def calls(monkeypatch):
-    """Stands in for the two GPU kernels and the log."""
-    seen = SimpleNamespace(library=mock.Mock(), flash=mock.Mock(), log=mock.Mock())
+def calls(monkeypatch, attention):
+    """Stands in for the two GPU kernels."""
+    seen = SimpleNamespace(library=mock.Mock(), flash=mock.Mock())
     monkeypatch.setattr(_library, "load", lambda name: seen.library)
     monkeypatch.setattr(backend, "flash_attn_varlen_func", seen.flash)
-    monkeypatch.setattr(_vllm, "logger", seen.log)
+    monkeypatch.setenv(SWITCH, "1")
+    monkeypatch.setattr(ours, "get_current_vllm_config", lambda: attention._vllm_config)
     return seen
 
 
@@ -47,7 +52,7 @@ def layer(served, calls):
         with mock.patch.object(
             backend.FlashAttnMLASparseImpl, "__init__", lambda self: vars(self).update(state)
         ):
-            return _vllm.Sm90SparseImpl()
+            return ours.Sm90SparseImpl()
 
     return make
 
@@ -64,25 +69,19 @@ def forward(impl, batch, joined=False, pages=None):
     )
 
 
-def warning(calls):
-    message, *values = calls.log.warning_once.call_args.args
-    return message % tuple(values)
-
-
-def test_the_switch(monkeypatch):
-    monkeypatch.delenv(_vllm.SWITCH, raising=False)
-    assert _vllm.implementation() is backend.FlashAttnMLASparseImpl
-    monkeypatch.setenv(_vllm.SWITCH, PROFILES["sparse-decode"]["env"][_vllm.SWITCH])
-    assert _vllm.implementation() is _vllm.Sm90SparseImpl
-    monkeypatch.setenv(_vllm.SWITCH, "0")
-    assert _vllm.implementation() is backend.FlashAttnMLASparseImpl
-    monkeypatch.setenv(_vllm.SWITCH, "yes")
-    with pytest.raises(ValueError, match="must be 0 or 1, not 'yes'"):
-        _vllm.implementation()
+def test_the_switch(attention, monkeypatch):
+    choose = attention.get_attn_backend().get_impl_cls
+    monkeypatch.delenv(SWITCH, raising=False)
+    assert choose() is backend.FlashAttnMLASparseImpl
+    monkeypatch.setenv(SWITCH, "1")
+    assert choose() is ours.Sm90SparseImpl
+    monkeypatch.setenv(SWITCH, "yes")
+    with pytest.raises(UsageError, match="must be 0 or 1, not 'yes'"):
+        choose()
 
 
 @pytest.mark.parametrize("joined", [False, True])
-@pytest.mark.parametrize(("tokens", "heads"), [(1, 16), (40, 8), (_vllm.MAX_TOKENS, 16)])
+@pytest.mark.parametrize(("tokens", "heads"), [(1, 16), (40, 8), (ours.MAX_TOKENS, 16)])
 def test_small_batches_reach_the_kernel(layer, calls, tokens, heads, joined):
     batch = batch_of(tokens, heads)
     result, lse = forward(layer(num_heads=heads), batch, joined)
@@ -90,7 +89,7 @@ def test_small_batches_reach_the_kernel(layer, calls, tokens, heads, joined):
     assert all(map(torch.equal, tensors, batch[:5]))
     assert (result is out, lse, out.shape, out.is_contiguous()) == (True, None, (tokens, heads, 512), True)
     assert scale == pytest.approx(_workload.SCALE)
-    assert not calls.flash.called and not calls.log.warning_once.called
+    assert not calls.flash.called
 
 
 def test_pages_that_lie_between_other_layers_pages(layer, calls):
@@ -99,56 +98,51 @@ def test_pages_that_lie_between_other_layers_pages(layer, calls):
     assert torch.equal(calls.library.sparse_decode.call_args.args[4], batch.cache[64:])
 
 
-@pytest.mark.parametrize(("tokens", "heads"), [(_vllm.MAX_TOKENS + 1, 16), (4, 64)])
+@pytest.mark.parametrize(("tokens", "heads"), [(ours.MAX_TOKENS + 1, 16), (4, 64)])
 def test_prompts_stay_with_flash_attention(layer, calls, tokens, heads):
     forward(layer(), batch_of(tokens, heads))
     assert calls.flash.called
-    assert not calls.library.sparse_decode.called and not calls.log.warning_once.called
+    assert not calls.library.sparse_decode.called
 
 
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
+        ({"kv_cache_dtype": "fp8"}, "not bfloat16"),
         ({"num_heads": 32}, "32 heads"),
         ({"qk_rope_head_dim": 0}, "512 + 0 wide"),
         ({"_indexer": None, "_topk_indices_buffer": torch.empty(1, 4096)}, "4096 rows"),
     ],
 )
-def test_other_shapes_fall_back_with_a_warning(layer, calls, changes, reason):
+def test_other_shapes_fall_back_and_report_why(layer, calls, reports, changes, reason):
     forward(layer(**changes), batch_of())
-    assert calls.flash.called and "falling back" in warning(calls) and reason in warning(calls)
+    [(active, why)] = reports("sparse-decode")
+    assert calls.flash.called and not active and reason in why
 
 
-def test_so_does_float16(layer, calls):
-    batch = batch_of()
-    forward(layer(), batch._replace(q_latent=batch.q_latent.half(), cache=batch.cache.half()))
-    assert calls.flash.called and "not bfloat16" in warning(calls)
-
-
-def test_so_does_a_missing_library(layer, calls, monkeypatch):
+def test_so_does_a_missing_library(layer, calls, reports, monkeypatch):
     monkeypatch.setattr(_library, "load", mock.Mock(side_effect=_library.LibraryError("it is missing")))
     forward(layer(), batch_of())
-    assert calls.flash.called and "it is missing" in warning(calls)
+    assert calls.flash.called and reports("sparse-decode") == [(False, "it is missing")]
 
 
 @pytest.mark.parametrize(
-    ("tokens", "dtype", "copied", "ours"),
+    ("tokens", "dtype", "copied", "taken"),
     [
-        (_vllm.MAX_TOKENS, torch.bfloat16, False, True),
-        (_vllm.MAX_TOKENS + 1, torch.bfloat16, False, False),
-        (4, torch.float16, False, False),
+        (ours.MAX_TOKENS, torch.bfloat16, False, True),
+        (ours.MAX_TOKENS + 1, torch.bfloat16, False, False),
         (4, torch.bfloat16, True, False),
     ],
 )
-def test_which_value_products_reach_the_kernel(attention, layer, calls, tokens, dtype, copied, ours):
+def test_which_value_products_reach_the_kernel(attention, layer, calls, tokens, dtype, copied, taken):
     sizes = attention.kv_lora_rank, attention.num_heads, attention.qk_nope_head_dim, attention.v_head_dim
     weights = split_kv_b_proj(attention.kv_b_proj, torch.bfloat16, *sizes)[1].transpose(0, 1)[:16].to(dtype)
     weights = weights.contiguous() if copied else weights
     latent, out = (weights.new_empty(len(weights), tokens, width) for width in (512, 256))
     with mock.patch.object(torch, "bmm") as stock:
         layer().project_values(latent, weights, out=out)
-    assert calls.library.project_values.call_args_list == [mock.call(out, latent, weights)] * ours
-    assert stock.call_args_list == [mock.call(latent, weights, out=out)] * (not ours)
+    assert calls.library.project_values.call_args_list == [mock.call(out, latent, weights)] * taken
+    assert stock.call_args_list == [mock.call(latent, weights, out=out)] * (not taken)
 
 
 def test_the_benchmark_calls_flash_attention_as_vllm_does(layer, calls, monkeypatch):
@@ -156,8 +150,8 @@ def test_the_benchmark_calls_flash_attention_as_vllm_does(layer, calls, monkeypa
     monkeypatch.setattr(flash_attn_interface, "flash_attn_varlen_func", calls.flash)
     forward(layer(num_heads=32), batch)
     _workload.flash_attention(batch, torch.arange(5, dtype=torch.int32))
-    theirs, ours = (call.kwargs for call in calls.flash.call_args_list)
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=0, check_stride=True)
+    theirs, benchmarks = (call.kwargs for call in calls.flash.call_args_list)
+    torch.testing.assert_close(benchmarks, theirs, rtol=0, atol=0, check_stride=True)
 
 
 def test_the_reference_is_attention_over_the_rows_that_count():

@@ -5,8 +5,9 @@ import json
 import shutil
 from pathlib import Path
 
-from kiln.build.builders import oci, provenance, sbom, spelling
+from kiln.build.builders import oci, provenance, sbom, spelling, vllm_source
 from kiln.build.builders.layer import writing
+from kiln.errors import KilnError
 from kiln.formats import flags, target
 from kiln.formats.oci import blob_path
 from kiln.formats.record import Patch, Record, assemble, packages
@@ -55,6 +56,7 @@ def _profile(spec: Json, patches: list[Patch]) -> str:
         **spec["profile"],
         "target": spec["target"],
         "patches": [patch["name"].removesuffix(".patch") for patch in patches],
+        "features": spec["features"],
         "marlin_types": spec["marlinTypes"] or None,
     }
     return json.dumps(profile, indent=2) + "\n"
@@ -65,7 +67,10 @@ def build(spec: Json, out: Path) -> None:
     layers = {Path(folder): _about(Path(folder)) for folder in spec["layers"]}
     layers = {folder: about for folder, about in layers.items() if not about.get("omitted")}
     patched = [folder for folder, about in layers.items() if about["name"].startswith("patches")]
-    spelling.check(spec["arm"], spec["profile"], spec["pluginFlags"], Path(spec["vllm"]), patched)
+    switches = [feature["switch"] for feature in spec["features"] if feature["switch"]]
+    with vllm_source.opened(Path(spec["vllm"]), patched) as source:
+        if slips := list(spelling.faults(spec["profile"], spec["pluginFlags"], source, switches)):
+            raise KilnError("\n".join(f"the arm {spec['arm']}: {slip}" for slip in slips))
     reports = [{"target": target.of(spec).to_json()}]
     for report in map(Path, spec["reports"]):
         reports.append(json.loads((report / "record.json").read_bytes()))

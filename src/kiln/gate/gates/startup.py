@@ -81,6 +81,7 @@ def check_log(log: str, side: Side, plan: Startup, matches: Collection[str] = ()
         site=side.launch.args,
         env=side.env,
         patches=side.patches,
+        features=record.get("features", []),
         arm=record.get("arm", ""),
         effects=plan.effects,
         attention_backend=plan.attention_backend,

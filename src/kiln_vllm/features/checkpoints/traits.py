@@ -1,27 +1,12 @@
 """Traits of GLM-5.2's checkpoints that vLLM's loader does not expect."""
 
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from vllm.logger import init_logger
-from vllm.model_executor.layers.fused_moe.activation import MoEActivation
-from vllm.platforms import current_platform
 
 from kiln_vllm import facts
-
-# vLLM prints only what is logged under its own name.
-logger = init_logger("vllm.kiln.checkpoints")
-
-Weights = Iterable[tuple[str, torch.Tensor]]
-
-
-def without_spare_indexers(model: Any, weights: Weights) -> Iterator[tuple[str, torch.Tensor]]:
-    """Some checkpoints hold an indexer for each layer, even for those that reuse an earlier one's choice."""
-    sharing = tuple(
-        f"{name}.indexer." for name, module in model.named_modules() if getattr(module, "indexer", 1) is None
-    )
-    return ((name, tensor) for name, tensor in weights if not name.startswith(sharing))
+from kiln_vllm.plugin.feature import logger
+from kiln_vllm.upstream import MoEActivation, current_platform
 
 
 def draft_head_quantization(quant_config: Any) -> Any:

@@ -1,9 +1,7 @@
 """Triton's tiles for GLM-5.2's BF16 experts. `benchmarks/bf16_experts.py --tune` finds them."""
 
-from vllm.logger import init_logger
-from vllm.platforms import current_platform
-
-logger = init_logger("vllm.kiln.expert_tiles")
+from kiln_vllm.plugin.feature import logger
+from kiln_vllm.upstream import current_platform
 
 KEYS = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M", "num_warps", "num_stages")
 # By the number of experts and their width on one rank, then by tokens. vLLM takes the nearest count.

@@ -1,4 +1,4 @@
-"""What the patch `fast-start` calls."""
+"""What the patch `fast-start` calls, in each rank and in the API server."""
 
 import multiprocessing
 import traceback

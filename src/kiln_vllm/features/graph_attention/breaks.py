@@ -5,48 +5,23 @@ whose addresses never change, and a row of padding has chosen none. The indexer 
 its logits is the context's. Three layers in four have no indexer, and so no break.
 """
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from vllm.compilation.breakable_cudagraph import BreakableCUDAGraphCapture, eager_break_during_capture
-from vllm.forward_context import get_forward_context, in_piecewise_cudagraph
-from vllm.logger import init_logger
-from vllm.model_executor.models.utils import extract_layer_index
 
-from kiln_vllm import switches
+from kiln_vllm.plugin.feature import feature_of
+from kiln_vllm.upstream import (
+    BreakableCUDAGraphCapture,
+    DeepseekV32Attention,
+    extract_layer_index,
+    get_forward_context,
+    in_piecewise_cudagraph,
+)
 
-logger = init_logger("vllm.kiln.prompt_attention")
-
-SWITCH = "KILN_GRAPH_ATTENTION"
+FEATURE = feature_of(__name__)
 BACKEND = "FLASH_ATTN_MLA_SPARSE"
-
-
-def _obstacle(layer: Any) -> str | None:
-    if layer.use_pcp or layer.impl.dcp_world_size > 1:
-        return "context parallelism is on"
-    if layer.hisparse_cache is not None:
-        return "HiSparse is on"
-    return None
-
-
-def _stays_in_graph(layer: Any, tokens: int) -> bool:
-    if not (switches.is_on(SWITCH) and BreakableCUDAGraphCapture.is_active() and in_piecewise_cudagraph()):
-        return False
-    if (backend := layer.get_attn_backend().get_name()) != BACKEND:
-        logger.warning_once("%s is for %s, and leaves %s as it is", SWITCH, BACKEND, backend)
-        return False
-    if obstacle := _obstacle(layer):
-        logger.warning_once("%s is set, but falling back to a break at every layer: %s", SWITCH, obstacle)
-        return False
-    config = layer._vllm_config
-    # The draft is captured with buffers of its own, and replayed with the target's.
-    if extract_layer_index(layer.layer_name) >= config.model_config.hf_text_config.num_hidden_layers:
-        return False
-    # ShardQ deals out a step's tokens anew each time.
-    return not (layer.use_shardq and tokens >= config.attention_config.sparse_mla_shard_q_min_tokens)
 
 
 @contextmanager
@@ -61,17 +36,31 @@ def _without_dense_attention(layer: Any) -> Iterator[None]:
         metadata.prefill, layer._dense_mha_metadata_layer_name = kept
 
 
-def break_during_capture(attend: Callable[..., None]) -> Callable[..., None]:
-    """For the method that runs a layer's indexer and then its attention. The indexer has its own break."""
-    from_python: Callable[..., None] = eager_break_during_capture(attend)
+class Attention(DeepseekV32Attention):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        config, backend = self._vllm_config, self.get_attn_backend().get_name()
+        self.may_stay_in_graph = (
+            FEATURE.can_run(config)
+            and FEATURE.suits(None if backend == BACKEND else f"the attention backend is {backend}")
+            # The draft is captured with buffers of its own, and replayed with the target's.
+            and extract_layer_index(self.layer_name) < config.model_config.hf_text_config.num_hidden_layers
+        )
 
-    @functools.wraps(attend)
-    def either(layer: Any, positions: torch.Tensor, *args: Any, **kwargs: Any) -> None:
-        if not _stays_in_graph(layer, len(positions)):
-            from_python(layer, positions, *args, **kwargs)
+    def _stays_in_graph(self, tokens: int) -> bool:
+        if not (
+            self.may_stay_in_graph and BreakableCUDAGraphCapture.is_active() and in_piecewise_cudagraph()
+        ):
+            return False
+        # ShardQ deals out a step's tokens anew each time.
+        least = self._vllm_config.attention_config.sparse_mla_shard_q_min_tokens
+        return not (self.use_shardq and tokens >= least)
+
+    def _sparse_indexer_and_attn(self, positions: torch.Tensor, *args: Any) -> None:
+        if not self._stays_in_graph(len(positions)):
+            super()._sparse_indexer_and_attn(positions, *args)
             return
-        logger.info_once("Graphs for prompts hold attention, and break only at the indexers")
-        with _without_dense_attention(layer):
-            attend(layer, positions, *args, **kwargs)
-
-    return either
+        FEATURE.report_active("graphs for prompts break only at the indexers")
+        # vLLM's method, less the decorator that breaks the graph. The indexer has a break of its own.
+        with _without_dense_attention(self):
+            DeepseekV32Attention._sparse_indexer_and_attn.__wrapped__(self, positions, *args)

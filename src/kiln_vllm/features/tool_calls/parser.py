@@ -4,25 +4,26 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from vllm.entrypoints.generate.base.protocol import (
-    DeltaFunctionCall,
-    DeltaMessage,
-    DeltaToolCall,
-    FunctionCall,
-)
-from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest, ChatCompletionToolsParam
-from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
-from vllm.parser.abstract_parser import DelegatingParser
-from vllm.parser.glm47_moe import GLM_TURN_BOUNDARIES
-from vllm.parser.metrics import record_tool_parser_invocation
-from vllm.renderers.chat_utils import make_tool_call_id
-from vllm.tokenizers import TokenizerLike
-from vllm.tool_parsers.utils import Tool, iter_response_function_tool_info
-
 from kiln_vllm.features.tool_calls import grammar
 from kiln_vllm.features.tool_calls.events import Event
 from kiln_vllm.features.tool_calls.markup import CALL_END, THINK, Ending
 from kiln_vllm.features.tool_calls.scanner import Scanner
+from kiln_vllm.upstream import (
+    GLM_TURN_BOUNDARIES,
+    ChatCompletionRequest,
+    ChatCompletionToolsParam,
+    DelegatingParser,
+    DeltaFunctionCall,
+    DeltaMessage,
+    DeltaToolCall,
+    FunctionCall,
+    ResponsesRequest,
+    TokenizerLike,
+    Tool,
+    iter_response_function_tool_info,
+    make_tool_call_id,
+    record_tool_parser_invocation,
+)
 
 _NAMES = ("glm45", "glm47")
 

@@ -7,10 +7,8 @@ cannot go on to decide against it. Here only `</think>` ends it.
 from collections.abc import Sequence
 from typing import Any
 
-from vllm.parser.engine.parser_engine import ReasoningEnd
-from vllm.reasoning.glm47_moe_reasoning_parser import Glm47MoeParserReasoningAdapter
-
 from kiln_vllm.features.tool_calls.grammar import is_best_effort
+from kiln_vllm.upstream import Glm47MoeParserReasoningAdapter, ReasoningEnd
 
 
 class _Reasoner(Glm47MoeParserReasoningAdapter):

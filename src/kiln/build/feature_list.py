@@ -1,0 +1,46 @@
+"""The manifests of kiln's own features, as the table that the docs show."""
+
+import sys
+from collections.abc import Iterable, Mapping
+
+from kiln.build import places
+from kiln.formats.schema import Json
+from kiln.system import textfile
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+_HEAD = """# The features
+
+`./kiln features --markdown` makes this page from the manifests. [Features](features.md) says how they work.
+
+| feature | does | switch | needs | patches | why | can go when |
+| --- | --- | --- | --- | --- | --- | --- |
+"""
+
+
+def manifests() -> dict[str, Json]:
+    paths = sorted(places.PACKAGE.with_name("kiln_vllm").glob("features/*/feature.toml"))
+    return {path.parent.name.replace("_", "-"): tomllib.loads(textfile.read_text(path)) for path in paths}
+
+
+def _code(words: Iterable[str]) -> str:
+    return ", ".join(f"`{word}`" for word in words if word)
+
+
+def page(features: Mapping[str, Json]) -> str:
+    rows = (
+        (
+            _code([name]),
+            each["summary"],
+            _code([each.get("switch", "")]),
+            _code(each.get("needs", [])),
+            _code(each.get("patches", [])),
+            each["why"],
+            each["drop_when"],
+        )
+        for name, each in features.items()
+    )
+    return _HEAD + "".join(f"| {' | '.join(' '.join(cell.split()) for cell in row)} |\n" for row in rows)

@@ -1,0 +1,49 @@
+"""How vLLM is told of each class that a feature may extend."""
+
+from collections.abc import Callable
+
+from kiln.errors import KilnError
+from kiln_vllm import upstream
+from kiln_vllm.plugin import classes
+from kiln_vllm.plugin.feature import installed
+
+
+def _model(architecture: str) -> Callable[[str], object]:
+    """By name, since importing a model can start CUDA, which the API server must not."""
+    return lambda name: upstream.ModelRegistry.register_model(architecture, f"{classes.__name__}:{name}")
+
+
+def _layer(name: str) -> object:
+    return upstream.PluggableLayer.register_oot(classes.extended(name), name=name)
+
+
+def _through_a_patch(name: str) -> None:
+    """vLLM has no extension point for it. The feature's patch takes the class from `classes`."""
+
+
+POINTS: dict[str, Callable[[str], object]] = {
+    "DeepseekV32ForCausalLM": _model("GlmMoeDsaForCausalLM"),
+    "DeepseekV32MTP": _model("DeepseekV32MTPModel"),
+    "Glm4MoeMTP": _model("Glm4MoeMTPModel"),
+    "GateLinear": _layer,
+    "RoutedExperts": _layer,
+    "FlashAttnMLASparseBackend": lambda name: upstream.register_backend(
+        upstream.AttentionBackendEnum.FLASH_ATTN_MLA_SPARSE, f"{classes.__name__}.{name}"
+    ),
+    "DefaultModelLoader": lambda name: upstream.register_model_loader("auto")(classes.extended(name)),
+    "HFConfigParser": lambda name: upstream.register_config_parser("hf")(classes.extended(name)),
+    "DeepseekV32Attention": _through_a_patch,
+    "DeepseekV2MoE": _through_a_patch,
+    "MTPSpeculator": _through_a_patch,
+    "Scheduler": _through_a_patch,
+}
+
+
+def register_all() -> None:
+    extenders = {name: feature.name for feature in installed().values() for name in feature.extends}
+    for name, feature in extenders.items():
+        if name not in POINTS:
+            raise KilnError(
+                f"the feature {feature} extends {name}, for which {__name__} has no way into vLLM"
+            )
+        POINTS[name](name)

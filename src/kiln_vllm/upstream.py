@@ -1,0 +1,245 @@
+"""Every name that kiln takes from vLLM, with the signature that it expects. Import them from here.
+
+The build holds each entry to the pinned vLLM's source, and names the features that a change touches. List the
+methods that you override or call, and the attributes that you read, after their class. A parameter with a
+default ends in `=`. A module is imported only when one of its names is asked for.
+"""
+
+import importlib
+import re
+from typing import Any
+
+TAKEN = {
+    "vllm": ["envs.VLLM_BATCH_INVARIANT", "_custom_ops", "distributed"],
+    "vllm._custom_ops": ["dsv3_fused_a_gemm(output, mat_a, mat_b, enable_pdl=)"],
+    "vllm.compilation.breakable_cudagraph": ["BreakableCUDAGraphCapture.is_active()"],
+    "vllm.config": [
+        "CUDAGraphMode.mixed_mode()",
+        "KernelConfig",
+        "VllmConfig",
+        "get_current_vllm_config()",
+        "set_current_vllm_config(vllm_config, check_compile=, prefix=)",
+    ],
+    "vllm.entrypoints.generate.base.protocol": [
+        "DeltaFunctionCall",
+        "DeltaMessage",
+        "DeltaToolCall",
+        "FunctionCall",
+    ],
+    "vllm.entrypoints.openai.chat_completion.protocol": ["ChatCompletionRequest", "ChatCompletionToolsParam"],
+    "vllm.entrypoints.openai.responses.protocol": ["ResponsesRequest"],
+    "vllm.forward_context": [
+        "get_forward_context()",
+        "in_piecewise_cudagraph()",
+        (
+            "set_forward_context(attn_metadata, vllm_config, num_tokens=, num_tokens_across_dp=, "
+            "cudagraph_runtime_mode=, batch_descriptor=, ubatch_slices=, slot_mapping=, skip_compiled=, "
+            "is_padding=)"
+        ),
+    ],
+    "vllm.logger": ["init_logger(name)"],
+    "vllm.model_executor.custom_op": ["PluggableLayer.register_oot(_decorated_layer_cls=, name=)"],
+    "vllm.model_executor.kernels.linear.cute_dsl.ll_bf16": [
+        "ll_bf16_gemm(hidden_states, router_weight, output_dtype=)"
+    ],
+    "vllm.model_executor.layers.attention.attention": ["get_attention_context(layer_name)"],
+    "vllm.model_executor.layers.fused_moe": [
+        (
+            "FusedMoEFactory(num_experts, top_k, hidden_size, intermediate_size, intermediate_pad=, "
+            "params_dtype=, renormalize=, use_grouped_topk=, num_expert_group=, topk_group=, quant_config=, "
+            "tp_size=, dp_size=, pcp_size=, prefix=, custom_routing_function=, router=, scoring_func=, "
+            "routed_scaling_factor=, swiglu_limit=, swiglu_alpha=, swiglu_beta=, activation_situ_beta=, "
+            "activation_situ_linear_beta=, qat_activation_key=, e_score_correction_bias=, "
+            "apply_router_weight_on_input=, activation=, enable_eplb=, num_redundant_experts=, has_bias=, "
+            "is_sequence_parallel=, reduce_results=, ckpt_names=, is_fused_checkpoint_transposed=, "
+            "n_shared_experts=, fuse_shared_experts=, shared_expert_prefix=, router_logits_dtype=, gate=, "
+            "shared_experts=, shared_expert_gate=, routed_input_transform=, routed_output_transform=, "
+            "routed_scale_mode=, zero_expert_type=, hash_indices_table=, bias_vl=, image_sentinel_lo=, "
+            "runner_cls=, runner_args=, routed_experts_cls=, moe_config_cls=, routed_experts_args=, "
+            "skip_padding=, intermediate_size_unpadded=)"
+        ),
+        "RoutedExperts._get_quant_method(prefix, quant_config, moe_config)",
+        (
+            "RoutedExperts.weight_loader(param, loaded_weight, weight_name, shard_id, expert_id, "
+            "return_success=)"
+        ),
+        "RoutedExperts.quant_method",
+        "RoutedExperts.layer_name",
+        "RoutedExperts.shared_expert_online_loader",
+    ],
+    "vllm.model_executor.layers.fused_moe.activation": ["ApplyMoEActivationConfig", "MoEActivation"],
+    "vllm.model_executor.layers.fused_moe.experts.marlin_moe": [
+        (
+            "MarlinExperts.apply(output, hidden_states, w1, w2, topk_weights, topk_ids, activation, "
+            "global_num_experts, expert_map, a1q_scale, a2_scale, workspace13, workspace2, "
+            "expert_tokens_meta, apply_router_weight_on_input)"
+        ),
+        (
+            "MarlinExperts.workspace_shapes(M, N, K, topk, global_num_experts, local_num_experts, "
+            "expert_tokens_meta, activation)"
+        ),
+        "MarlinExperts.activation_config",
+        "MarlinExperts.post_gemm2_hook",
+        "MarlinExperts.w1_scale",
+        "MarlinExperts.w2_scale",
+        "MarlinExperts.g1_alphas",
+        "MarlinExperts.g2_alphas",
+    ],
+    "vllm.model_executor.layers.fused_moe.oracle.nvfp4": [
+        "NvFp4MoeBackend.MARLIN",
+        "select_nvfp4_moe_backend(config, weight_key, activation_key)",
+    ],
+    "vllm.model_executor.layers.fused_moe.router.base_router": ["get_moe_padding_mask(num_tokens)"],
+    "vllm.model_executor.layers.fused_moe.router.gate_linear": [
+        "GateLinear.forward(x)",
+        "GateLinear._return(output)",
+        "GateLinear.out_dtype",
+    ],
+    "vllm.model_executor.layers.fused_moe.router.grouped_topk_router": [
+        "GroupedTopKRouter.num_expert_group",
+        "GroupedTopKRouter.scoring_func",
+        "GroupedTopKRouter.renormalize",
+        "GroupedTopKRouter.routed_scaling_factor",
+        "GroupedTopKRouter.e_score_correction_bias",
+    ],
+    "vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method": ["UnquantizedFusedMoEMethod"],
+    "vllm.model_executor.layers.layernorm": [
+        "RMSNorm.__init__(hidden_size, eps=, var_hidden_size=, has_weight=, dtype=)",
+        "RMSNorm.variance_epsilon",
+    ],
+    "vllm.model_executor.layers.linear": ["LinearBase", "UnquantizedLinearMethod.apply(layer, x, bias=)"],
+    "vllm.model_executor.layers.quantization.modelopt": ["ModelOptNvFp4Config"],
+    "vllm.model_executor.layers.quantization.online.moe_base": ["OnlineMoEMethodBase"],
+    "vllm.model_executor.layers.quantization.online.nvfp4": [
+        "Nvfp4OnlineMoEMethod.__init__(*, moe)",
+        "Nvfp4OnlineMoEMethod._quantize_weights(layer, w13_weight=, w2_weight=)",
+        "_quantize_nvfp4(weight, amax, chunk_rows=)",
+    ],
+    "vllm.model_executor.layers.quantization.utils.marlin_utils": [
+        "should_use_atomic_add_reduce(m, n, k, device, dtype)"
+    ],
+    "vllm.model_executor.layers.quantization.utils.quant_utils": [
+        "amax_for_moe_weight_quant(amax, moe_tp_size)",
+        "kNvfp4Static",
+        "weight_amax(weight, *, dim=, keepdim=)",
+    ],
+    "vllm.model_executor.model_loader": ["register_model_loader(load_format)"],
+    "vllm.model_executor.model_loader.default_loader": [
+        "DefaultModelLoader.load_weights(model, model_config)",
+        "DefaultModelLoader.get_all_weights(model_config, model)",
+        "DefaultModelLoader.track_weights_loading(model, loaded_weights, quantized=)",
+        (
+            "DefaultModelLoader._prepare_weights(model_name_or_path, subfolder, revision, fall_back_to_pt, "
+            "allow_patterns_overrides)"
+        ),
+        "DefaultModelLoader.counter_before_loading_weights",
+    ],
+    "vllm.model_executor.models.deepseek_v2": [
+        "DeepseekV2MoE.forward(hidden_states, already_sequence_parallel=)",
+        "DeepseekV2MoE.gate",
+        "DeepseekV2MoE.experts",
+        "DeepseekV2MoE.shared_experts",
+    ],
+    "vllm.model_executor.models.glm4_moe_mtp": ["Glm4MoeMTP"],
+    "vllm.model_executor.models.registry": ["ModelRegistry"],
+    "vllm.model_executor.models.utils": ["extract_layer_index(layer_name, num_attn_module=)"],
+    "vllm.model_executor.utils": ["replace_parameter(layer, param_name, new_tensor)"],
+    "vllm.models.deepseek_v32.attention": [
+        "DeepseekV32Attention.forward(positions, hidden_states)",
+        (
+            "DeepseekV32Attention._sparse_indexer_and_attn(positions, q_c, q_nope, q_pe, index_q_fp8, "
+            "index_k, index_weights_out, kv_c, k_pe, ql_nope, mqa_q, output, layer_name)"
+        ),
+        "DeepseekV32Attention._should_prepare_mqa_query(attn_metadata, cudagraph_runtime_mode)",
+        "DeepseekV32Attention._dense_mha_metadata_layer_name",
+        "DeepseekV32Attention._index_rope_interleave",
+        "DeepseekV32Attention._vllm_config",
+        "DeepseekV32Attention.hisparse_cache",
+        "DeepseekV32Attention.indexer_rope_emb",
+        "DeepseekV32Attention.num_query_heads",
+        "DeepseekV32Attention.skip_topk",
+        "DeepseekV32Attention.use_shardq",
+        "DeepseekV32Indexer.indexer_op",
+        "DeepseekV32Indexer.k_cache",
+        "DeepseekV32Indexer.softmax_scale",
+    ],
+    "vllm.models.deepseek_v32.nvidia.model": [
+        "DeepseekV32DecoderLayer.forward(positions, hidden_states, residual, attn_in=)",
+        "DeepseekV32ForCausalLM.__init__(*, vllm_config, prefix=)",
+    ],
+    "vllm.models.deepseek_v32.nvidia.mtp": ["DeepseekV32MTP.__init__(*, vllm_config, prefix=)"],
+    "vllm.parser.abstract_parser": [
+        "DelegatingParser.parse(model_output, request, enable_auto_tools=, model_output_token_ids=)",
+        "DelegatingParser.parse_delta(delta_text, delta_token_ids, request, prompt_token_ids=, *, finished)",
+    ],
+    "vllm.parser.engine.parser_engine": ["ReasoningEnd"],
+    "vllm.parser.glm47_moe": ["GLM_TURN_BOUNDARIES"],
+    "vllm.parser.metrics": ["record_tool_parser_invocation(*, is_tool_called, is_streaming, request)"],
+    "vllm.platforms": ["current_platform"],
+    "vllm.plugins": ["load_general_plugins()"],
+    "vllm.reasoning.glm47_moe_reasoning_parser": ["Glm47MoeParserReasoningAdapter"],
+    "vllm.renderers.chat_utils": ["make_tool_call_id(id_type=, func_name=, idx=)"],
+    "vllm.tokenizers": ["TokenizerLike"],
+    "vllm.tool_parsers.utils": ["Tool", "iter_response_function_tool_info(tool)"],
+    "vllm.transformers_utils.config": [
+        "HFConfigParser.parse(model, trust_remote_code, revision=, code_revision=, **kwargs)",
+        "register_config_parser(config_format)",
+    ],
+    "vllm.utils.deep_gemm": [
+        (
+            "fp8_fp4_paged_mqa_logits(q, kv_cache, weights, context_lens, block_tables, schedule_metadata, "
+            "max_model_len, logits_dtype=, indices=)"
+        ),
+        "get_paged_mqa_logits_metadata(context_lens, block_size, num_sms, indices=)",
+    ],
+    "vllm.v1.attention.backends.mla.flashattn_mla_sparse": [
+        "FlashAttnMLASparseBackend.get_impl_cls()",
+        (
+            "FlashAttnMLASparseImpl._forward_mqa_kernel(q, kv_cache, topk_indices, valid_counts, *, layer, "
+            "block_size, is_decode)"
+        ),
+    ],
+    "vllm.v1.attention.backends.mla.sparse_utils": ["flat_kv_row_view(kv_cache, block_size)"],
+    "vllm.v1.attention.backends.registry": [
+        "AttentionBackendEnum.FLASH_ATTN_MLA_SPARSE",
+        "register_backend(backend, class_path=, is_mamba=)",
+    ],
+    "vllm.v1.core.sched.scheduler": [
+        "Scheduler.schedule(throttle_prefills=)",
+        "Scheduler.max_num_scheduled_tokens",
+        "Scheduler.max_num_active_reqs",
+        "Scheduler.kv_holding_waiting",
+    ],
+    "vllm.v1.metrics.loggers": [
+        "StatLoggerBase.__init__(vllm_config, engine_index=)",
+        "StatLoggerBase.log_engine_initialized()",
+    ],
+    "vllm.v1.worker.gpu.spec_decode.mtp.speculator": [
+        "MTPSpeculator.load_draft_model(target_model, target_attn_layer_names)",
+        (
+            "MTPSpeculator._prefill(num_reqs, num_tokens, attn_metadata, slot_mappings, "
+            "num_tokens_across_dp, cudagraph_runtime_mode=, mm_inputs=, skip_sample=)"
+        ),
+        "MTPSpeculator.last_token_indices",
+    ],
+    "vllm.v1.worker.gpu_worker": ["Worker.init_device()"],
+    "vllm.v1.worker.workspace": [
+        "current_workspace_manager()",
+        "init_workspace_manager(device, num_ubatches=, num_lanes=, alloc_context=)",
+        "reset_workspace_manager()",
+    ],
+    "vllm.vllm_flash_attn": ["flash_attn_interface"],
+}
+
+_MODULES = {re.split(r"\W", entry)[0]: module for module, entries in TAKEN.items() for entry in entries}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"{name} is not listed in {__name__}.TAKEN")
+    module = importlib.import_module(_MODULES[name])
+    return (
+        getattr(module, name)
+        if hasattr(module, name)
+        else importlib.import_module(f"{_MODULES[name]}.{name}")
+    )
