@@ -8,34 +8,18 @@ from string import ascii_lowercase
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from kiln_vllm.small_glm.chat_template import CHAT_TEMPLATE
 from kiln_vllm.small_glm.design import CONTEXT
 
 STOP_TOKENS = ["<|endoftext|>", "<|user|>", "<|observation|>"]
-CONTROL_TOKENS = [*STOP_TOKENS, "<|system|>", "<|assistant|>", "[gMASK]", "<sop>"]
+CONTROL_TOKENS = [*STOP_TOKENS, "<|system|>", "<|assistant|>", "[gMASK]", "<sop>", "<eop>"]
+CONTROL_TOKENS += ["[MASK]", "[sMASK]", "<|begin_of_image|>", "<|end_of_image|>"]
 # As in GLM, these are not special tokens: they survive decoding, so that the parsers see them.
-TAGS = [f"<{slash}{name}>" for name in ("think", "tool_call", "arg_key", "arg_value") for slash in ("", "/")]
+_PAIRS = ("think", "tool_call", "tool_response", "arg_key", "arg_value")
+TAGS = [*(f"<{slash}{name}>" for name in _PAIRS for slash in ("", "/")), "<|image|>"]
 
 BYTES = sorted(pre_tokenizers.ByteLevel.alphabet())
 SPACE = "Ġ"  # a space, in the byte-level alphabet
-
-CHAT_TEMPLATE = """\
-[gMASK]<sop>
-{%- if enable_thinking is not defined or enable_thinking -%}
-  <|system|>Reasoning Effort: {{ "High" if reasoning_effort == "high" else "Max" }}
-{%- endif %}
-{%- if tools %}<|system|>Tools: {{ tools | tojson }}{% endif %}
-{%- for message in messages %}
-  {%- if message.role == "tool" %}<|observation|>{% else %}<|{{ message.role }}|>{% endif %}
-  {{- message.content or "" }}
-  {%- for call in message.tool_calls or [] %}<tool_call>{{ call.function.name }}
-    {%- for key, value in call.function.arguments.items() -%}
-      <arg_key>{{ key }}</arg_key><arg_value>{{ value if value is string else value | tojson }}</arg_value>
-    {%- endfor %}</tool_call>
-  {%- endfor %}
-{%- endfor %}
-{%- if add_generation_prompt %}<|assistant|><think>
-  {%- if enable_thinking is defined and not enable_thinking %}</think>{% endif %}
-{%- endif %}"""
 
 
 def words() -> Iterator[str]:
