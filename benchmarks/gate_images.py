@@ -2,6 +2,7 @@
 
 It exits 0 if the first two fail for their reasons and the third is promoted. The slow and the wrong one are
 `default` with other flags. Each trial has its own ledger, and treats the machine as a spare node.
+With `--only night` it ranks three arms in one run instead, and exits 0 if they come in their true order.
 """
 
 import argparse
@@ -34,7 +35,19 @@ class Trial:
     small: Tables = field(default_factory=dict)  # what it changes in the small GLM's plan
 
 
+MOE_OFF = {"VLLM_GLM52_SM90_FUSED_MOE": "0", "VLLM_GLM52_SM90_PREFILL_MOE": "0"}
+# The arms differ most in decoding, so this work is mostly that. With few layers the host sets the pace.
+NIGHT = Trial(
+    "stock",
+    ["startup", "fixed-work"],
+    "default passed every gate",
+    small={
+        "screening": {"spread": 0.02},
+        "fixed-work": {"input_tokens": 256, "output_tokens": 1024, "requests_per_stream": 2, "margin": 0.05},
+    },
+)
 TRIALS = {
+    "night": NIGHT,
     "startup": Trial("stock", ["startup"], "every gate passed"),
     "slow": Trial(
         "default",
@@ -121,7 +134,7 @@ def made_up_questions() -> list[dict[str, Any]]:
     ]
 
 
-def write_plan(trial: Trial, args: argparse.Namespace, out: Path) -> Path:
+def write_plan(trial: Trial, args: argparse.Namespace, out: Path, arms: list[dict[str, Any]]) -> Path:
     calls = [{"prompt": f"Call {number}. " * 50, "max_tokens": 64} for number in range(30)]
     questions = args.questions or write_lines(out / "questions.jsonl", made_up_questions())
     own = {
@@ -135,7 +148,9 @@ def write_plan(trial: Trial, args: argparse.Namespace, out: Path) -> Path:
             plan[name] = plan.get(name, {}) | table
     path = out / "plan.toml"
     path.write_text(
-        "".join(f"{key} = {toml(item)}\n" for key, item in {"gates": trial.gates, **plan}.items())
+        "".join(
+            f"{key} = {toml(item)}\n" for key, item in {"gates": trial.gates, "arms": arms, **plan}.items()
+        )
     )
     return path
 
@@ -152,14 +167,29 @@ def run(name: str, args: argparse.Namespace) -> bool:
     env, http = [f"--env={each}" for each in args.env], ["--plain-http"] * args.plain_http
     baseline = getattr(args, trial.baseline)
     kiln("pin", CHANNEL, baseline, f"--model={CHANNEL}", f"--serve-args={site_args}", *env, *http)
-    kiln("policy", CHANNEL, f"--gates={','.join(DEMANDED)}")
+    kiln("policy", CHANNEL, f"--gates={','.join(trial.gates if trial is NIGHT else DEMANDED)}")
     if args.model:
         kiln("site", CHANNEL, "--format", args.runtime, "--model-volume", args.model.resolve())
-    options = ("--plan", write_plan(trial, args, out), f"--serve-args={site_args} {shlex.join(trial.flags)}")
+    # Listed from the slowest, so that the order of the plan cannot pass for the ranking.
+    arms = [
+        {"name": "control", "image": args.control},
+        {"name": "moe-off", "env": MOE_OFF},
+        {"name": "default"},
+    ]
+    plan = write_plan(trial, args, out, arms if trial is NIGHT else [])
+    options = ("--plan", plan, f"--serve-args={site_args} {shlex.join(trial.flags)}")
     gated = kiln("gate", CHANNEL, args.default, *options, *env, *http, "--json", check=False)
-    reason = json.loads(gated.stdout or "{}").get("reason", "no verdict")
-    promoted = kiln("promote", CHANNEL, args.default, *http, check=False).returncode == 0
-    good = bool(re.match(trial.reason, reason)) and promoted == (name == "promote")
+    result = json.loads(gated.stdout or "{}")
+    reason, candidate = (
+        result.get("reason", "no verdict"),
+        "--arm=default" if trial is NIGHT else args.default,
+    )
+    promoted = kiln("promote", CHANNEL, candidate, *http, check=False).returncode == 0
+    good = bool(re.match(trial.reason, reason)) and promoted == (name in ("promote", "night"))
+    if trial is NIGHT:
+        ranked = {arm["name"]: arm["change"] for arm in result.get("arms", [])}
+        good &= list(ranked) == ["default", "moe-off", "control"] and None not in ranked.values()
+        reason += f"; {ranked}"
     print(
         f"{name}: {'as expected' if good else 'NOT AS EXPECTED'}; {'not ' * (not promoted)}promoted; {reason}"
     )
@@ -170,6 +200,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     for arm in ("stock", "default"):
         parser.add_argument(f"--{arm}", required=True, metavar="REPO@sha256:DIGEST")
+    parser.add_argument("--control", metavar="REPO@sha256:DIGEST", help="for `--only night`")
     parser.add_argument("--out", type=Path, required=True, help="a new folder for the ledgers and evidence")
     parser.add_argument("--only", choices=TRIALS, help="one trial; `startup` is that gate alone")
     place = parser.add_mutually_exclusive_group(required=True)
@@ -184,6 +215,8 @@ def main() -> int:
     kind.add_argument("--questions", type=Path, help="for real weights, with the production plan")
     kind.add_argument("--small-glm", action="store_true", help="for the tests' small GLM, on one GPU")
     args = parser.parse_args()
+    if (args.only == "night") != bool(args.control):
+        parser.error("--only night and --control go together")
     names = [args.only] if args.only else ["slow", "wrong", "promote"]
     if used := [name for name in names if (args.out / name).exists()]:
         parser.error(f"{args.out / used[0]} holds an earlier trial; name another --out")

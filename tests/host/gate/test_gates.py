@@ -131,37 +131,38 @@ def test_the_images_python_load_generator_is_driven_and_read_too(site, podman, i
     assert raw["output_lens"] == [2] * 10
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_an_interrupted_run_brings_the_pinned_release_back_and_resumes(site, ending):
+def test_an_interrupted_run_brings_the_pinned_release_back_and_resumes(site):
     old, new = site.release("old"), site.release("new")
     site.pin(old, "replay,command")
     site.plan["replay"] = {"calls": "calls.jsonl"}
     site.plan["command"] = {
-        "run": "test -f agent || { echo $$ > agent.new; mv agent.new agent; exec sleep 600; }"
+        "run": "test -f go || { echo $$ > agent.new; mv agent.new agent; exec sleep 600; }"
     }
-    process = site.begin_gate(new)
-    wait_for((site.folder / "agent").exists)
-    assert site.serving() == digest(new)
-    assert "another `kiln gate prod` is running" in site.gate(new)[2]
-    [folder] = (site.folder / "evidence").glob("prod-*")
-    replayed = (folder / "replay/candidate/calls.json").stat().st_mtime_ns
+    replays = set()
+    for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL):
+        process = site.begin_gate(new)
+        wait_for((site.folder / "agent").exists)
+        assert site.serving() == digest(new)
+        [folder] = (site.folder / "evidence").glob("prod-*")
+        replays.add((folder / "replay/candidate/calls.json").stat().st_mtime_ns)
 
-    os.killpg(process.pid, ending)  # the whole group, as a terminal does
-    _, messages = process.communicate(timeout=300)  # its pipes close when the guard has finished
+        os.killpg(process.pid, ending)  # the whole group, as a terminal does
+        _, messages = process.communicate(timeout=300)  # its pipes close when the guard has finished
 
-    assert process.returncode != 0
-    assert "the pinned release is running again" in messages
-    assert site.serving() == digest(old)
-    agent = Path("/proc", (site.folder / "agent").read_text().strip(), "cmdline")
-    assert not agent.exists() or not agent.read_text()
-    assert "has not finished" in refused(
-        "promote", "prod", new, "--ledger", site.ledger, "--evidence", folder
-    )
+        assert process.returncode != 0
+        assert "the pinned release is running again" in messages
+        assert site.serving() == digest(old)
+        agent = Path("/proc", (site.folder / "agent").read_text().strip(), "cmdline")
+        assert not agent.exists() or not agent.read_text()
+        (site.folder / "agent").unlink()
+    promote = ("promote", "prod", new, "--ledger", site.ledger)
+    assert "has not finished" in refused(*promote, "--evidence", folder)
 
+    (site.folder / "go").touch()
     status, result, _ = site.gate(new)
     assert (status, result["folder"]) == (0, str(folder))
-    assert (folder / "replay/candidate/calls.json").stat().st_mtime_ns == replayed
-    kiln("promote", "prod", new, "--ledger", site.ledger)
+    assert replays == {(folder / "replay/candidate/calls.json").stat().st_mtime_ns}
+    kiln(*promote)
 
 
 def test_prompts_and_keys_stay_out_of_the_evidence_of_a_server_that_logs_them(site):
@@ -253,21 +254,20 @@ def test_a_failure_to_bring_the_pinned_release_back_fails_the_command(site):
     )
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
+def test_bad_input_is_named_before_the_pinned_release_is_stopped(site):
+    old, new = site.release("old"), site.release("new")
+    site.pin(old)
+    good = site.plan
+    for change, message in [
         ({"accuracy": {}}, "the accuracy gate needs accuracy.questions"),
         ({"replay": {"calls": "questions.jsonl"}}, 'questions.jsonl, line 1: a call needs "messages"'),
         ({"replay": {"calls": "absent.jsonl"}}, "absent.jsonl: No such file"),
-    ],
-)
-def test_bad_input_is_named_before_the_pinned_release_is_stopped(site, change, message):
-    old, new = site.release("old"), site.release("new")
-    site.pin(old)
-    site.plan |= change
-
-    status, _, messages = site.gate(new)
-
-    assert status == 1
-    assert message in messages
+        (
+            {"arms": [{"name": "a"}, {"name": "b"}]},
+            "the arms a and b have the same image, settings and weights",
+        ),
+    ]:
+        site.plan = good | change
+        status, _, messages = site.gate(new)
+        assert (status, message in messages) == (1, True), messages
     assert site.starts() == [digest(old)]

@@ -1,9 +1,11 @@
 """Which channels of a ledger are at a release that another has moved on from."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cache
 
 from kiln.deploy.pinning.carrying import without_client_flags
+from kiln.formats.launch import Launch
 from kiln.release.ledger.channel import Channel
 from kiln.release.ledger.entries import Entry
 
@@ -21,7 +23,12 @@ class Behind:
 
 def _same(entry: Entry) -> object:
     """Equal for one release at two sites, each with its own port, certificate and names."""
-    return (replace(entry, launch=without_client_flags(entry.launch)) if entry.launch.args else entry).release
+    return tuple(_shared_args(part) if isinstance(part, tuple) else part for part in entry.release)
+
+
+@cache  # a long ledger repeats a few command lines
+def _shared_args(args: tuple[str, ...]) -> tuple[str, ...]:
+    return without_client_flags(Launch(args=args)).args
 
 
 def among(channels: Iterable[Channel]) -> dict[str, Behind]:

@@ -63,6 +63,7 @@ class Site:
     def __init__(self, folder, registry, llama_server, model, bench):
         self.folder, self.repository, self.port = folder, f"{registry.host}/vllm", free_port()
         self.ledger = folder / "releases.jsonl"
+        self.pushed = vars(registry).setdefault("pushed", {})  # a module's tests share its registry
         self.recorded = {}  # what every release's record says
         self.environment = {
             "PYTHONPATH": str(Path(package.__file__).parents[1]),
@@ -108,7 +109,10 @@ class Site:
         (self.folder / "releases" / oci.digest(layout)).write_text(
             f"FLAGS={shlex.quote(flags)}\nQUIRK={quirk}\n"
         )
-        return kiln("push", layout, self.repository).last_line
+        key = oci.digest(layout), json.dumps(oci.record(layout))
+        if key not in self.pushed:
+            self.pushed[key] = kiln("push", layout, self.repository).last_line
+        return self.pushed[key]
 
     def deploy(self, image):
         self.script("stop")

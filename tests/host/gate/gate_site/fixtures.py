@@ -1,3 +1,4 @@
+import functools
 import json
 import shlex
 import shutil
@@ -25,7 +26,12 @@ def chat_model():
 @pytest.fixture(scope="module")
 def rust_bench(image, tmp_path_factory):
     """The image's vllm-rs, which `vllm bench serve` runs under VLLM_USE_RUST_BENCH=1. It starts at once."""
-    layout, program = image(), tmp_path_factory.mktemp("bench") / "vllm-rs"
+    return _unpacked_bench(image(), tmp_path_factory)
+
+
+@functools.cache  # each module that imports the fixture has one of its own
+def _unpacked_bench(layout, tmp_path_factory):
+    program = tmp_path_factory.mktemp("bench") / "vllm-rs"
     blob = oci.blob(layout, oci.layer(layout, "vllm"))
     with zstandard.open(blob) as stream, tarfile.open(fileobj=stream, mode="r|") as archive:
         member = next(member for member in archive if member.name.endswith("vllm/vllm-rs"))
@@ -57,8 +63,10 @@ def vllm_site(tmp_path, gate_registry):
     program, command = tmp_path / "vllm", [sys.executable, "-IS", str(HERE / "replayed_vllm.py")]
     program.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
     program.chmod(0o755)
-    site = Site(tmp_path / "site", gate_registry, program, tmp_path, [*command, "bench"])
-    profile = json.loads((HERE.parents[2] / "samples/vllm-0.35.0/default.record.json").read_text())["serve"]
+    captured = HERE.parents[2] / "samples/vllm-0.35.0"
+    bench = [*command[:2], HERE / "replayed_bench.py", f"--captured={captured / 'full.json'}"]
+    site = Site(tmp_path / "site", gate_registry, program, tmp_path, bench)
+    profile = json.loads((captured / "default.record.json").read_text())["serve"]
     small = ["--tensor-parallel-size=1", "--max-model-len=8192", "--max-num-seqs=16"]
     site.recorded = {"serve": {"args": [*profile["args"], *small], "env": {}}}
     site.plan["server"]["vllm"] = True

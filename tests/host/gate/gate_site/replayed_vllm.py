@@ -1,7 +1,7 @@
 """A server that answers with what a real vLLM wrote, for what llama.cpp cannot show and no CPU can serve.
 
-It takes llama.cpp's place in server.sh. With `bench` first it is the load generator, whose timings are
-those of the release's --speeds, one for each of its starts, so that no test hangs on the machine's own.
+It takes llama.cpp's place in server.sh. It tells replayed_bench.py a speed, which is one of the release's
+--speeds for each of its starts, so that no test hangs on the machine's own.
 The variable SPEED multiplies them, and one that is no number makes the server crash under load.
 """
 
@@ -10,9 +10,7 @@ import gzip
 import json
 import os
 import re
-import sys
 import time
-from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -90,31 +88,15 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
-def bench(words):
-    given = dict(word.removeprefix("--").partition("=")[::2] for word in words)
-    if "help" in given:
-        return
-    server, requests = HTTPConnection(given["base-url"].removeprefix("http://")), int(given["num-prompts"])
-    server.request("POST", "/v1/completions", json.dumps({"requests": requests}))
-    speed = json.load(server.getresponse())
-    real = json.loads((CAPTURED / "full.json").read_text())
-    result = {key: real[key] / speed for key in ("duration", "mean_ttft_ms", "mean_tpot_ms")}
-    lengths = {f"{side}_lens": [int(given[f"random-{side}-len"])] * requests for side in ("input", "output")}
-    print(json.dumps({"completed": requests, **result, **lengths}))
-
-
-if sys.argv[1] == "bench":
-    bench(sys.argv[2:])
-else:
-    parser = argparse.ArgumentParser(allow_abbrev=False)
-    parser.add_argument("--port", type=int)
-    parser.add_argument("--tags")
-    parser.add_argument("--speeds", type=json.loads, default=[1, 1.001, 0.999])
-    parser.add_argument("--log", default="control")
-    parser.add_argument("--compiles-at", type=int)
-    parser.add_argument("--wrong", action="store_true")
-    parser.add_argument("--drips", action="store_true")
-    options, _ = parser.parse_known_args()
-    log = (CAPTURED / f"{options.log}.log").read_text()
-    print(log.partition("Application startup complete.")[0] + "Application startup complete.", flush=True)
-    ThreadingHTTPServer(("127.0.0.1", options.port), Handler).serve_forever()
+parser = argparse.ArgumentParser(allow_abbrev=False)
+parser.add_argument("--port", type=int)
+parser.add_argument("--tags")
+parser.add_argument("--speeds", type=json.loads, default=[1, 1.001, 0.999])
+parser.add_argument("--log", default="control")
+parser.add_argument("--compiles-at", type=int)
+parser.add_argument("--wrong", action="store_true")
+parser.add_argument("--drips", action="store_true")
+options, _ = parser.parse_known_args()
+log = (CAPTURED / f"{options.log}.log").read_text()
+print(log.partition("Application startup complete.")[0] + "Application startup complete.", flush=True)
+ThreadingHTTPServer(("127.0.0.1", options.port), Handler).serve_forever()
