@@ -41,7 +41,7 @@
   serve.env = {
     VLLM_FLASHINFER_ALLREDUCE_BACKEND = "trtllm";
     # Block-FP8 linear layers then run the wheel's CUTLASS code, and not what nvcc takes minutes to make at start-up.
-    VLLM_DISABLED_KERNELS = "FlashInferFp8DeepGEMMDynamicBlockScaledKernel,DeepGemmFp8BlockScaledMMKernel";
+    VLLM_DISABLED_KERNELS = "FlashInferFp8DeepGemmDynamicBlockLinearKernel,DeepGemmFp8BlockLinearKernel";
   };
 
   marlinTypes = [ "bfloat16_fe2m1f" ];

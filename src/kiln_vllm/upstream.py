@@ -10,7 +10,7 @@ import re
 from typing import Any
 
 TAKEN = {
-    "vllm": ["envs.VLLM_BATCH_INVARIANT", "_custom_ops", "distributed"],
+    "vllm": ["envs.VLLM_BATCH_INVARIANT", "envs.environment_variables", "_custom_ops", "distributed"],
     "vllm._custom_ops": ["dsv3_fused_a_gemm(output, mat_a, mat_b, enable_pdl=)"],
     "vllm.compilation.breakable_cudagraph": ["BreakableCUDAGraphCapture.is_active()"],
     "vllm.config": [

@@ -104,7 +104,9 @@ class Decoder:
         sampler = SimpleNamespace(
             apply_sampling_params=lambda logits, *_: logits,
             sampling_states=SimpleNamespace(
-                temperature=SimpleNamespace(gpu=self.temperature), seeds=SimpleNamespace(gpu=self.seeds)
+                temperature=SimpleNamespace(gpu=self.temperature),
+                draft_temperature=SimpleNamespace(gpu=self.temperature),
+                seeds=SimpleNamespace(gpu=self.seeds),
             ),
             use_fp64_gumbel=False,
             may_mask_logits=np.ones(requests, dtype=bool),

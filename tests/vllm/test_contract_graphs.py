@@ -48,6 +48,7 @@ def test_the_draft_steps_are_captured_as_one_graph_on_our_attention_backend(conf
 
     speculator = mock.MagicMock(attn_groups=[groups], num_speculative_steps=3)
     speculator.__class__ = AutoRegressiveSpeculator  # for super()
+    speculator.vllm_config = config
     speculator.supports_decode_metadata_update = False
     speculator._prefill_capture_inputs.return_value = None, None
     AutoRegressiveSpeculator._configure_decode_metadata_update(speculator)

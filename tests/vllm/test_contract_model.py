@@ -35,10 +35,12 @@ def resolved(model, mtp, **env):
 @pytest.mark.parametrize("mtp", [True, False], ids=["mtp", "no-mtp"])
 def test_glm_runs_on_the_dsa_model_and_runner_v2_with_breakable_graphs(gpu, model, mtp):
     config = resolved(model, mtp)
-    assert get_model_architecture(config.model_config)[0] is DeepseekV32ForCausalLM
+    assert issubclass(get_model_architecture(config.model_config)[0], DeepseekV32ForCausalLM)
     assert (config.speculative_config is not None) == mtp
     if mtp:
-        assert get_model_architecture(config.speculative_config.draft_model_config)[0] is DeepseekV32MTP
+        assert issubclass(
+            get_model_architecture(config.speculative_config.draft_model_config)[0], DeepseekV32MTP
+        )
     with mock.patch("vllm.v1.worker.gpu.model_runner.GPUModelRunner") as runner_v2:
         assert Worker._make_model_runner(SimpleNamespace(vllm_config=config, device=None)) is runner_v2()
     assert config.compilation_config.use_breakable_cudagraph

@@ -36,8 +36,8 @@ def test_vllm_takes_as_many_gpus_as_kiln_counts(config, name):
 
 @pytest.mark.parametrize("config", GLM_TARGETS, indirect=True)
 def test_glm_runs_on_the_dsa_model_and_runner_v2_with_three_drafts_and_whole_decode_graphs(config):
-    assert get_model_architecture(config.model_config)[0] is DeepseekV32ForCausalLM
-    assert get_model_architecture(config.speculative_config.draft_model_config)[0] is DeepseekV32MTP
+    assert issubclass(get_model_architecture(config.model_config)[0], DeepseekV32ForCausalLM)
+    assert issubclass(get_model_architecture(config.speculative_config.draft_model_config)[0], DeepseekV32MTP)
     assert config.uniform_decode_query_len == 4
     with mock.patch("vllm.v1.worker.gpu.model_runner.GPUModelRunner") as runner_v2:
         assert Worker._make_model_runner(SimpleNamespace(vllm_config=config, device=None)) is runner_v2()

@@ -1,8 +1,11 @@
 """How vLLM is told of each class that a feature may extend."""
 
+import os
 from collections.abc import Callable
+from functools import partial
 
 from kiln.errors import KilnError
+from kiln.formats.switches import is_on
 from kiln_vllm import upstream
 from kiln_vllm.plugin import classes
 from kiln_vllm.plugin.feature import installed
@@ -40,6 +43,11 @@ POINTS: dict[str, Callable[[str], object]] = {
 
 
 def register_all() -> None:
+    for each in installed().values():
+        if each.switch.startswith("VLLM_"):  # vLLM warns of such a variable unless its table has it
+            upstream.envs.environment_variables.setdefault(
+                each.switch, partial(is_on, each.switch, os.environ)
+            )
     extenders = {name: feature.name for feature in installed().values() for name in feature.extends}
     for name, feature in extenders.items():
         if name not in POINTS:

@@ -152,7 +152,12 @@ def test_vllms_indexer_offers_its_decoding_tokens(monkeypatch):
     queries, cache, out = torch.ones(8, 32, 128), torch.ones(3, 64, 132), torch.ones(8, 2048)
     sizes = 128, "ue8m0", 2048, 128, 100, 100
     given = torch.ones(8, 1), "keys", cache, queries, None, None, torch.ones(8, 32), *sizes, out
-    options = {"use_pcp": False, "dense_mha_metadata_layer_name": "", "skip_topk_buffer_clear": True}
+    options = {
+        "use_pcp": False,
+        "pcp_shard_decode_requests": False,
+        "dense_mha_metadata_layer_name": "",
+        "skip_topk_buffer_clear": True,
+    }
     assert own.sparse_attn_indexer(*given, skip_k_cache_insert=True, **options) is out
     name, by_request, _, pages, *rest = select.call_args.args
     assert (name, by_request.shape, pages.shape) == ("keys", (2, 4, 32, 128), (3, 64, 1, 132))

@@ -8,7 +8,8 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-from vllm.v1.kv_offload.cpu import gpu_worker, shared_offload_region
+from vllm.v1.kv_offload.cpu import shared_offload_region
+from vllm.v1.kv_offload.cpu.platforms import cuda
 
 from tests.vllm.support import stamping_engine, stamping_ranks
 from tests.vllm.support.glm_in_vllm import engine_config
@@ -97,8 +98,8 @@ def test_a_copy_that_left_out_the_indexers_would_be_seen(start, monkeypatch):
         kept = sizes == sizes.max()
         whole(sources[kept], targets[kept], sizes[kept])
 
-    whole = gpu_worker.ops.swap_blocks_batch
-    monkeypatch.setattr(gpu_worker.ops, "swap_blocks_batch", only_large)
+    whole = cuda.ops.swap_blocks_batch
+    monkeypatch.setattr(cuda.ops, "swap_blocks_batch", only_large)
     engine, ranks = start("host-cache", "--kv-offloading-size=0.03")
     converse(engine)
     assert ranks.wrong > 0

@@ -1,6 +1,7 @@
 """The audit trusts the Marlin patch to keep upstream's PTX out of reach on Hopper."""
 
 import ast
+import re
 from pathlib import Path
 from unittest import mock
 
@@ -50,8 +51,6 @@ def test_the_moe_gemm_uses_the_sm_90_library(ours):
 def test_dense_float16_is_refused(ours):
     half = torch.zeros(1, dtype=torch.float16)
     with pytest.raises(NotImplementedError, match="--dtype bfloat16"):
-        ops.marlin_gemm(half, *[WEIGHTS] * 7, scalar_types.uint4, 1, 1, 1)
-    with pytest.raises(NotImplementedError, match="--dtype bfloat16"):
         marlin_utils._marlin_gemm(half, *[WEIGHTS] * 6, 0, 1, 1, 1)
 
 
@@ -61,12 +60,12 @@ def test_no_other_code_calls_upstreams_marlin():
     calls = {
         (str(path.relative_to(root)), ast.unparse(node))
         for path in root.rglob("*.py")
-        if "torch.ops._" in (text := path.read_text()) and "marlin" in text
+        if re.search(r"ops\.\S*marlin", text := path.read_text())
         for node in ast.walk(ast.parse(text))
         if isinstance(node, ast.Attribute) and "marlin" in node.attr
-        if ast.unparse(node).startswith(("torch.ops._C.", "torch.ops._moe_C."))
+        if ast.unparse(node).startswith(("torch.ops._C.", "torch.ops._moe_C.", "ops.marlin_gemm"))
     }
     assert calls == {
-        ("_custom_ops.py", "torch.ops._C.marlin_gemm"),
+        ("_custom_ops.py", "torch.ops._C.marlin_gemm"),  # which nothing calls
         ("model_executor/layers/quantization/utils/marlin_utils.py", "torch.ops._C.marlin_gemm"),
     }

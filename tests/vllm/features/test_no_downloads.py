@@ -41,7 +41,7 @@ def classes_named(name):
     if name in AttentionBackendEnum.__members__:
         backend = AttentionBackendEnum[name].get_class()
         return [backend, backend.get_impl_cls()]
-    ours = [module for key, module in list(sys.modules.items()) if key.startswith(("vllm.", "kiln_kernels."))]
+    ours = [module for key, module in list(sys.modules.items()) if key.startswith(("vllm.", "kiln_vllm."))]
     return {found for module in ours if inspect.isclass(found := vars(module).get(name))}
 
 

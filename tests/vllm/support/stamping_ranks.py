@@ -17,8 +17,8 @@ import torch
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
-from vllm.platforms import current_platform
-from vllm.v1.kv_offload.cpu import gpu_worker, shared_offload_region, spec
+from vllm.v1.kv_offload.cpu import shared_offload_region, spec
+from vllm.v1.kv_offload.cpu.platforms import cuda
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.gpu import kv_connector
 from vllm.v1.worker.utils import allocate_kv_cache
@@ -33,10 +33,11 @@ def stand_in_for_cuda(monkeypatch, shared_memory, ranks):
         for source, target, size in zip(sources.tolist(), targets.tolist(), sizes.tolist(), strict=True):
             ctypes.memmove(target, source, size)
 
-    platform = mock.Mock(wraps=current_platform, Stream=mock.Mock, current_stream=mock.Mock)
-    platform.stream = nullcontext
-    monkeypatch.setattr(gpu_worker, "current_platform", platform)
-    monkeypatch.setattr(gpu_worker.ops, "swap_blocks_batch", copy_blocks)
+    monkeypatch.setattr(torch.cuda, "Stream", mock.Mock)
+    monkeypatch.setattr(torch.cuda, "stream", nullcontext)
+    monkeypatch.setattr(torch.accelerator, "current_stream", mock.Mock)
+    monkeypatch.setattr(cuda.ops, "swap_blocks_batch", copy_blocks)
+    monkeypatch.setattr(cuda.CudaRuntime, "register_host", lambda *_: False)
     monkeypatch.setattr(torch, "Event", lambda **_: mock.Mock(elapsed_time=lambda _: 1.0))
     monkeypatch.setattr(shared_offload_region, "SHM_PATH", str(shared_memory))
     monkeypatch.setattr(spec, "_all_workers_barrier", threading.Barrier(ranks, timeout=120).wait)
