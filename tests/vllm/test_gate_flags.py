@@ -5,9 +5,9 @@ from vllm.entrypoints.common.startup import get_non_default_args
 
 from kiln.formats import flags, logged_flags, server_log
 from kiln.formats.launch import Launch
-from kiln.gate.run.drift import Sighting, unseen
 from kiln.gate.run.launchers.base import PROFILER, TRACES
-from kiln.gate.run.side import Side
+from kiln.gate.run.shown import Sighting, unseen
+from kiln.gate.side import Side
 from tests.vllm.support.glm_in_vllm import PROFILES, parse_args
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from pathlib import PurePosixPath
 
-from kiln.gate.run.side import Side
+from kiln.gate.side import Side
 from kiln.release import diff, kernels
 from kiln.release.oci.image import Image
 

@@ -18,7 +18,7 @@ from kiln.formats.secrets import mask, mask_json
 from kiln.gate import nesting
 from kiln.gate.plan import plan_file
 from kiln.gate.plan.model import GATES, Plan
-from kiln.gate.run.side import BASELINE, CANDIDATE, Side
+from kiln.gate.side import BASELINE, CANDIDATE, Side
 from kiln.release.weights.listing import Listing
 from kiln.system import files
 

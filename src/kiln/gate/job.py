@@ -18,12 +18,12 @@ from kiln.gate.judge import approval
 from kiln.gate.measure import agents
 from kiln.gate.plan import arms, checks, inputs, masking, plan_file
 from kiln.gate.plan.model import Arm, Plan
-from kiln.gate.run.guard import say
+from kiln.gate.progress import say
 from kiln.gate.run.launchers.base import Launcher
 from kiln.gate.run.launchers.commands import Commands, Running
 from kiln.gate.run.launchers.container import Container
 from kiln.gate.run.shell import Shell
-from kiln.gate.run.side import BASELINE, CANDIDATE, Side
+from kiln.gate.side import BASELINE, CANDIDATE, Side
 from kiln.release.ledger import admission, ledger_file
 from kiln.release.ledger.channel import Channel
 from kiln.release.oci import site_bundles

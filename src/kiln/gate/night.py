@@ -10,7 +10,7 @@ from kiln.formats.schema import Json
 from kiln.gate.evidence import FINALISTS, Evidence, Records, StoredSide, unfinished_or_new
 from kiln.gate.plan import plan_file
 from kiln.gate.plan.model import Plan
-from kiln.gate.run.side import Side
+from kiln.gate.side import Side
 
 VERSION = 1
 

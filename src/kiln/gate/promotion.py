@@ -10,7 +10,7 @@ from kiln.gate import night as nights
 from kiln.gate.evidence import RUN, Evidence, default_root
 from kiln.gate.judge import approval, attempts, standings
 from kiln.gate.judge.attempts import Wanted
-from kiln.gate.run.side import Side
+from kiln.gate.side import Side
 from kiln.release.ledger import ledger_file
 from kiln.release.ledger.channel import Channel
 from kiln.release.ledger.entries import Entry

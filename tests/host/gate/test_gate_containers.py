@@ -73,9 +73,9 @@ def host(site, podman, chat_model, rust_bench, tmp_path):
         podman("rm", "--force", "--time=0", name, check=False)
 
 
-def release(site, name, flags=""):
+def release(site, name, flags="", **recorded):
     layout = oci.make_layout(
-        site.folder / "layouts" / name, name, on_top={"/flags": f"--tags {name} {flags}".encode()}
+        site.folder / "layouts" / name, name, on_top={"/flags": f"--tags {name} {flags}".encode()}, **recorded
     )
     return kiln("push", layout, site.repository).last_line
 
@@ -143,6 +143,28 @@ def test_after_kill_9_the_pinned_container_is_back(site, host):
     process.communicate(timeout=300)
 
     assert running(host) == [f"kiln-prod {container}"]
+
+
+def test_the_kernels_benchmarks_run_in_each_image_that_has_a_build_of_its_own(site, host, tmp_path):
+    def with_kernels(name):
+        library = {"path": f"{oci.SITE}/kiln_kernels/_fused.so", "sha256": oci.sha256(name.encode())}
+        return release(site, name, gpu_code={"libraries": [library]})
+
+    (tmp_path / "inside/python3").write_text('#!/bin/sh\necho "$@"; ! grep inexact /flags')
+    (tmp_path / "inside/python3").chmod(0o755)
+    kiln("pin", "prod", with_kernels("sound"), "--ledger", site.ledger)
+    arms = [{"name": "inexact", "image": with_kernels("inexact")}, {"name": "same", "env": {"A": "1"}}]
+    site.plan |= {"gates": ["command"], "arms": arms}
+
+    status, result, messages = site.gate(None)
+
+    assert status == 0, messages
+    assert [(arm["name"], arm["stage"]) for arm in result["arms"]] == [
+        ("same", "gates"),
+        ("inexact", "kernels"),
+    ]
+    printed = [path.read_text() for path in Path(result["folder"]).glob("kernels/*/output.log")]
+    assert ["-m kiln_kernels.fused.benchmark" in each for each in printed] == [True, True]
 
 
 def test_a_spare_node_gets_no_production_container(site, host):

@@ -7,13 +7,12 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 from kiln.gate.gates import fixed_work
-from kiln.gate.judge import figures, ranking
+from kiln.gate.judge import figures, ranking, schedule
 from kiln.gate.judge.compare import BETTER, NO_WORSE, TOO_NOISY, WORSE, compare
 from kiln.gate.measure.bench import Load, Result
 from kiln.gate.measure.metrics import Gain
 from kiln.gate.plan import plan_file
-from kiln.gate.run import schedule
-from kiln.gate.run.side import BASELINE, CANDIDATE
+from kiln.gate.side import BASELINE, CANDIDATE
 
 NOISES = ("normal", "drifting", "sticky", "outliers", "noisy candidate", "noisy baseline")
 # A run's noise is its start's and half as much again of its own.

@@ -16,8 +16,8 @@ from kiln.gate.measure.agent_loop.stream import complete
 from kiln.gate.measure.api import Api, Reply, in_streams
 from kiln.gate.measure.bench import split_output
 from kiln.gate.plan import plan_file as plans
-from kiln.gate.run.drift import Sighting, Unseen, unseen
-from kiln.gate.run.side import Side, numeric_differences
+from kiln.gate.run.shown import Shown, Unseen, unseen
+from kiln.gate.side import Side, numeric_differences
 
 
 @pytest.mark.parametrize(
@@ -218,7 +218,7 @@ def seen_of(args, described="", **logged):
     record = {"serve": {"args": ["--max-num-seqs=64"]}}
     ours = Side("candidate", "repo@sha256:1", record, Launch("glm", "r1", tuple(args)))
     found = unseen(
-        ours, ours, Sighting(f"glm r1 {described}", "", {k.replace("_", "-"): v for k, v in logged.items()})
+        ours, ours, Shown(f"glm r1 {described}", "", {k.replace("_", "-"): v for k, v in logged.items()})
     )
     return [(each.what.removeprefix("the argument "), each.needed) for each in found]
 
@@ -237,14 +237,14 @@ def test_a_sites_arguments_must_show_in_vllms_log_or_on_the_command_line():
 
 def test_a_variable_that_the_candidate_drops_is_noted_if_its_server_still_has_it():
     old, new = (Side("candidate", "repo@sha256:1", None, Launch(env=env)) for env in ({"FAST": "1"}, {}))
-    assert unseen(new, old, Sighting("A=b\0FAST=1\0", "", None)) == [Unseen("the absence of FAST=1", False)]
-    assert unseen(old, new, Sighting("NOT_FAST=1 FAST=10", "", None)) == [Unseen("the variable FAST=1")]
+    assert unseen(new, old, Shown("A=b\0FAST=1\0", "", None)) == [Unseen("the absence of FAST=1", False)]
+    assert unseen(old, new, Shown("NOT_FAST=1 FAST=10", "", None)) == [Unseen("the variable FAST=1")]
 
 
 def test_weights_that_both_sides_name_are_noted_if_unseen_and_others_are_needed():
     old, new = (
         Side("candidate", "repo@sha256:1", None, Launch("glm", revision)) for revision in ("r1", "r2")
     )
-    assert unseen(new, old, Sighting("/srv/models/glm/r2", "", None)) == []
-    assert unseen(new, old, Sighting("/srv/models/glm/r2.old", "", None)) == [Unseen("the revision r2", True)]
-    assert unseen(old, old, Sighting("", '{"id": "glm"}', None)) == [Unseen("the revision r1", False)]
+    assert unseen(new, old, Shown("/srv/models/glm/r2", "", None)) == []
+    assert unseen(new, old, Shown("/srv/models/glm/r2.old", "", None)) == [Unseen("the revision r2", True)]
+    assert unseen(old, old, Shown("", '{"id": "glm"}', None)) == [Unseen("the revision r1", False)]

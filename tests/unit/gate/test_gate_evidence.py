@@ -16,7 +16,7 @@ from kiln.gate.judge import attempts, verdict
 from kiln.gate.judge.approval import approve
 from kiln.gate.plan import plan_file as plans
 from kiln.gate.report import page as reports
-from kiln.gate.run.side import Side
+from kiln.gate.side import Side
 from kiln.release.ledger import ledger_file
 from kiln.release.ledger.entries import Policy
 from tests.support import ledgers

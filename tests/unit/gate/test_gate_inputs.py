@@ -12,7 +12,7 @@ from kiln.gate.gates.replay import read_calls
 from kiln.gate.measure import agents
 from kiln.gate.plan import plan_file as plans
 from kiln.gate.plan.model import DEMANDED_BY_DEFAULT, GATES, LongContext
-from kiln.gate.run.side import Side
+from kiln.gate.side import Side
 from tests.support.commands import kiln, refused
 
 SAMPLES = Path(__file__).parents[2] / "samples"

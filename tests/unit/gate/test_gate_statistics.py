@@ -3,10 +3,10 @@ from dataclasses import replace
 
 import pytest
 
+from kiln.gate.judge import schedule
 from kiln.gate.judge.compare import BETTER, NO_WORSE, TAIL, TOO_NOISY, WORSE, Series, compare
 from kiln.gate.judge.stats import Difference, t_quantile
 from kiln.gate.plan import plan_file
-from kiln.gate.run import schedule
 from tests.unit.gate.gate_simulation import NOISES, simulate
 
 

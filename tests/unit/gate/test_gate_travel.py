@@ -11,7 +11,7 @@ from kiln.errors import KilnError
 from kiln.formats.launch import Launch
 from kiln.gate import evidence as evidences
 from kiln.gate.judge import attempts
-from kiln.gate.run.side import Side
+from kiln.gate.side import Side
 from kiln.gate.travel.parcel import Parcel
 from kiln.release.ledger.entries import DeployEntry, StopEntry
 from kiln.release.oci import bundle

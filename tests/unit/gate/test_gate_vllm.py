@@ -26,7 +26,7 @@ from kiln.gate.measure.metrics import Gain
 from kiln.gate.plan import plan_file as plans
 from kiln.gate.report import page as report
 from kiln.gate.run import logs
-from kiln.gate.run.side import Side
+from kiln.gate.side import Side
 
 CAPTURED = evidences.Folder(Path(__file__).parents[2] / "samples" / "vllm-0.35.0")
 PLAN = replace(plans.load(None).startup, effects=target.IMPLIED.log)

@@ -18,8 +18,8 @@ from kiln.gate.judge.outcome import Outcome
 from kiln.gate.measure.api import CHAT, in_streams
 from kiln.gate.plan.json_lines import read_json_lines
 from kiln.gate.plan.model import Accuracy
-from kiln.gate.run.side import BASELINE, CANDIDATE, numeric_differences
 from kiln.gate.run.steps import Run, Step, Task
+from kiln.gate.side import BASELINE, CANDIDATE, numeric_differences
 
 NAME = "accuracy"
 _STEPS = [f"{NAME}/{name}" for name in (BASELINE, f"{BASELINE}-again", CANDIDATE)]

@@ -6,17 +6,17 @@ from statistics import fmean
 
 from kiln.formats.server_log import Check
 from kiln.gate.evidence import DONE, Evidence
-from kiln.gate.judge import figures
+from kiln.gate.judge import figures, schedule
 from kiln.gate.judge.compare import BETTER, NO_WORSE, TOO_NOISY, WORSE, Row, compare
 from kiln.gate.judge.outcome import Outcome
+from kiln.gate.judge.schedule import Look
 from kiln.gate.measure import agents, bench, kernel_time
 from kiln.gate.measure.bench import Load, Result
 from kiln.gate.plan.model import FixedWork
-from kiln.gate.run import logs, schedule
-from kiln.gate.run.guard import say
-from kiln.gate.run.schedule import Look
-from kiln.gate.run.side import BASELINE, CANDIDATE
+from kiln.gate.progress import say
+from kiln.gate.run import logs
 from kiln.gate.run.steps import Run, Step, Task
+from kiln.gate.side import BASELINE, CANDIDATE
 
 NAME = "fixed-work"
 WARM_UP = "warm-up"

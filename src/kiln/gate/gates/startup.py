@@ -10,8 +10,8 @@ from kiln.gate.evidence import Evidence
 from kiln.gate.judge.outcome import Outcome
 from kiln.gate.measure.api import CHAT, Reply, json_object
 from kiln.gate.plan.model import Startup
-from kiln.gate.run.side import Side
 from kiln.gate.run.steps import LOG, Run, Step, Task
+from kiln.gate.side import Side
 
 NAME = "startup"
 _STEP = f"{NAME}/candidate"

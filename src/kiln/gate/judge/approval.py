@@ -13,7 +13,7 @@ from kiln.gate.judge import attempts, verdict
 from kiln.gate.judge.outcome import FAILED
 from kiln.gate.plan.model import DEMANDED_BY_DEFAULT
 from kiln.gate.run import hardware
-from kiln.gate.run.side import Side
+from kiln.gate.side import Side
 from kiln.release.ledger.channel import Channel
 from kiln.release.ledger.entries import AnyEntry, Entry, GateEntry
 from kiln.system.progress import say

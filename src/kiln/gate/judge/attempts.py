@@ -11,7 +11,7 @@ from kiln.formats.launch import Launch
 from kiln.formats.oci import short
 from kiln.gate import evidence as evidences
 from kiln.gate.evidence import Evidence
-from kiln.gate.run.side import Side
+from kiln.gate.side import Side
 from kiln.release.ledger import ledger_file
 from kiln.release.ledger.channel import Channel
 from kiln.release.ledger.entries import Entry, GateEntry, author, now

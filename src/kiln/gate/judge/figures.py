@@ -8,7 +8,7 @@ from statistics import fmean
 from kiln.gate.judge.compare import Series
 from kiln.gate.measure.bench import Result
 from kiln.gate.plan.model import FixedWork
-from kiln.gate.run.side import BASELINE, CANDIDATE
+from kiln.gate.side import BASELINE, CANDIDATE
 
 # Each workload, as reports and as files name it.
 FULL, STEPPING, ALONE, AGENTS = "full load", "stepping down", "one at a time", "agent loop"

@@ -11,8 +11,8 @@ from kiln.gate.judge.compare import TOO_NOISY, Row
 from kiln.gate.judge.outcome import FAILED, NOT_NEEDED, NOT_RUN, Outcome
 from kiln.gate.measure import kernel_time
 from kiln.gate.run import logs
-from kiln.gate.run.side import BASELINE, CANDIDATE
 from kiln.gate.run.steps import LOG, Run
+from kiln.gate.side import BASELINE, CANDIDATE
 
 FILE = "verdict.json"
 

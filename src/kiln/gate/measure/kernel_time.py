@@ -14,8 +14,8 @@ from kiln.gate import nesting
 from kiln.gate.evidence import DONE, Evidence
 from kiln.gate.measure import bench
 from kiln.gate.plan.model import FixedWork
-from kiln.gate.run.side import BASELINE, CANDIDATE, Side
 from kiln.gate.run.steps import Step, Task
+from kiln.gate.side import BASELINE, CANDIDATE, Side
 from kiln.system import files
 
 NAME = "kernel-time"

@@ -8,7 +8,7 @@ from kiln.errors import KilnError
 from kiln.gate.evidence import json_digest
 from kiln.gate.gates import accuracy, command, replay
 from kiln.gate.plan.model import Plan
-from kiln.gate.run.side import Side, numeric_differences
+from kiln.gate.side import Side, numeric_differences
 
 
 @dataclass(frozen=True)

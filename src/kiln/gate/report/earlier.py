@@ -12,8 +12,8 @@ from kiln.gate import night as nights
 from kiln.gate.evidence import SEAL, Records
 from kiln.gate.judge import verdict
 from kiln.gate.night import Night
-from kiln.gate.run.guard import say
-from kiln.gate.run.side import Side
+from kiln.gate.progress import say
+from kiln.gate.side import Side
 
 _FILE = "earlier.json"
 RANKING = "ranking.json"

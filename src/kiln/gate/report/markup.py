@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from kiln.gate.run.side import Side
+from kiln.gate.side import Side
 
 _STYLE = """
 body { font: 13px/1.35 system-ui, sans-serif; color: #1c2127; background: #fff; max-width: 1000px; margin: 1.5em auto; padding: 0 1em }

@@ -3,14 +3,14 @@
 from html import escape
 
 from kiln.gate.evidence import Evidence
-from kiln.gate.judge import figures
+from kiln.gate.judge import figures, schedule
 from kiln.gate.judge.compare import TOO_NOISY, WORSE, Row
 from kiln.gate.judge.outcome import FAILED, Outcome
 from kiln.gate.judge.verdict import Verdict
 from kiln.gate.measure import kernel_time
 from kiln.gate.report import markup, plots
-from kiln.gate.run import hardware, schedule
-from kiln.gate.run.side import BASELINE, CANDIDATE, ROLE_NAMES
+from kiln.gate.run import hardware
+from kiln.gate.side import BASELINE, CANDIDATE, ROLE_NAMES
 
 FILE = "report.html"
 

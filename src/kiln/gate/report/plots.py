@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from html import escape
 
 from kiln.gate.judge.compare import Row
-from kiln.gate.run.side import BASELINE, CANDIDATE
+from kiln.gate.side import BASELINE, CANDIDATE
 
 _WIDTH, _HEIGHT = 320, 220
 _TOP, _BOTTOM, _RIGHT = 14, _HEIGHT - 36, _WIDTH - 14

@@ -11,12 +11,12 @@ from kiln.errors import KilnError
 from kiln.gate import evidence as evidences
 from kiln.gate.evidence import Evidence
 from kiln.gate.gates import accuracy, command, fixed_work, long_context, replay, startup
+from kiln.gate.judge import schedule
 from kiln.gate.measure import kernel_time
 from kiln.gate.measure.bench import Load
 from kiln.gate.plan.model import Plan
-from kiln.gate.run import schedule
 from kiln.gate.run.launchers.base import Launcher
-from kiln.gate.run.side import BASELINE, CANDIDATE
+from kiln.gate.side import BASELINE, CANDIDATE
 from kiln.gate.stages import screening
 
 _REPLY_TOKENS = 320  # of a question or a recorded call

@@ -12,17 +12,11 @@ from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 from kiln.errors import KilnError
+from kiln.gate.progress import say
 from kiln.gate.run.shell import Shell
-from kiln.system import progress
 from kiln.system.programs import kill_group
 
 _ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-
-
-def say(message: str) -> None:
-    """Report progress if there is still anywhere to: a terminal that has hung up must stop nothing."""
-    with contextlib.suppress(OSError):
-        progress.say(message)
 
 
 @contextlib.contextmanager

@@ -24,15 +24,16 @@ from kiln.gate.judge import ranking, standings, verdict
 from kiln.gate.judge.attempts import Notebook
 from kiln.gate.judge.outcome import FAILED
 from kiln.gate.night import Night
+from kiln.gate.progress import say
 from kiln.gate.report import earlier, night_page, night_summary, page
 from kiln.gate.run import downtime, hardware
 from kiln.gate.run.deadline import Deadline, OutOfTime
-from kiln.gate.run.guard import guarded, say
+from kiln.gate.run.guard import guarded
 from kiln.gate.run.launchers.base import QUERY_TIMEOUT_S, Launcher
 from kiln.gate.run.servers import Servers
 from kiln.gate.run.shell import ending
-from kiln.gate.run.side import BASELINE, CANDIDATE, Side
 from kiln.gate.run.steps import CandidateFailed, Run
+from kiln.gate.side import BASELINE, CANDIDATE, Side
 from kiln.gate.stages import kernels, screening
 from kiln.release.ledger import ledger_file
 from kiln.system import locks, times
@@ -69,6 +70,7 @@ def run(job: Job, *, back_by: datetime | None, reason: str, by: str | None) -> F
         launcher.prepare()
         if expected.arms or fixed_work.NAME in job.gates or long_context.NAME in job.gates:
             _try_load_generator(launcher)
+        deadline.require_time()  # the images may have been slow to arrive
         with guarded(launcher.shell, lambda: _restore(launcher, lambda: _pinned_now(job))) as problems:
             try:
                 if isinstance(records, Night):
@@ -77,8 +79,8 @@ def run(job: Job, *, back_by: datetime | None, reason: str, by: str | None) -> F
                     runner.gate(job.trials[0], records)
             except OutOfTime:
                 say("the time is up")
-            if isinstance(records, Night):
-                runner.conclude(records)
+        if isinstance(records, Night):
+            runner.conclude(records)
     return Finish(records, problems)
 
 

@@ -10,11 +10,11 @@ from kiln.errors import KilnError
 from kiln.formats import logged_flags, server_log
 from kiln.gate.measure.api import Api
 from kiln.gate.plan.model import Plan
-from kiln.gate.run import drift, logs
+from kiln.gate.progress import say
+from kiln.gate.run import logs, shown
 from kiln.gate.run.deadline import Deadline
-from kiln.gate.run.guard import say
 from kiln.gate.run.launchers.base import Launcher
-from kiln.gate.run.side import Side
+from kiln.gate.side import Side
 from kiln.release.weights.listing import Listing
 
 _READY = "Application startup complete."
@@ -94,13 +94,13 @@ class Servers:
         """A setting that never arrived is a fault of the site's commands, and no verdict on the image."""
         launcher = self.launcher
         asks_vllm = self._plan.server.vllm and not launcher.writes_command_line
-        seen = drift.Sighting(
+        seen = shown.Shown(
             launcher.describe(side),
             Api(launcher.url(side)).call("/v1/models").text,
             logged_flags.read(self.raw_log(side)) if asks_vllm else None,
         )
         others = launcher.candidates if side == launcher.baseline else [launcher.baseline]
-        unseen = list(dict.fromkeys(each for other in others for each in drift.unseen(side, other, seen)))
+        unseen = list(dict.fromkeys(each for other in others for each in shown.unseen(side, other, seen)))
         if needed := [each.what for each in unseen if each.needed]:
             raise NotAsAsked(
                 f"the {side.name} does not show {', '.join(needed)}, so measuring it would vouch for "

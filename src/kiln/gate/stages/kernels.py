@@ -7,9 +7,9 @@ from statistics import geometric_mean
 from kiln.gate import nesting
 from kiln.gate.evidence import Folder
 from kiln.gate.night import Night
-from kiln.gate.run.guard import say
+from kiln.gate.progress import say
 from kiln.gate.run.launchers.base import Launcher
-from kiln.gate.run.side import Side
+from kiln.gate.side import Side
 
 NAME = "kernels"
 _RESULT, _OUT, _MARK = "result.json", "/tmp/kiln-kernels", "kiln: the benchmark's JSON follows"

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from kiln.errors import KilnError
 from kiln.release.ledger import ledger_file
+from kiln.release.ledger.admission import require_same_record
+from kiln.release.ledger.entries import Entry
 from kiln.release.oci import bundle
 from kiln.release.oci.bundle import Bundle
 from kiln.release.oci.image import Image
@@ -43,9 +45,13 @@ def place(ledger: Path, digest: str) -> Path:
     return ledger.absolute().parent / "bundles" / f"{digest.removeprefix('sha256:')}.tar"
 
 
+def _pinned(ledger: Path) -> list[Entry]:
+    channels = ledger_file.read(ledger).channels.values()
+    return [entry for channel in channels for entry in channel.releases if entry.bundle]
+
+
 def _bundles(ledger: Path) -> Iterator[Bundle]:
-    releases = (entry for channel in ledger_file.read(ledger).channels.values() for entry in channel.releases)
-    pinned = [Path(entry.bundle["file"]) for entry in releases if entry.bundle]
+    pinned = [Path(entry.bundle["file"]) for entry in _pinned(ledger) if entry.bundle]
     for path in dict.fromkeys([*sorted(place(ledger, "").parent.glob("*.tar")), *reversed(pinned)]):
         with suppress(KilnError, OSError):  # an old one may have been deleted
             yield Bundle(path)
@@ -55,6 +61,9 @@ def keep(source: Bundle, ledger: Path) -> Path:
     """Check every byte, and store the bundle whole. What it leaves out comes from the site's others."""
     source.complete_from(_Held(ledger))
     image, path = Image(source, source.digest), place(ledger, source.digest)
+    for entry in _pinned(ledger):
+        if entry.image.digest == image.digest:
+            require_same_record(entry, image)  # or the copy that a channel relies on would be replaced
     note(f"verifying {source.name}, and keeping all of its image in {path}")
     verify(image)
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -11,7 +11,7 @@ from kiln.errors import KilnError
 from kiln.gate.measure.api import Api
 from kiln.gate.plan.model import Plan
 from kiln.gate.run.shell import Shell
-from kiln.gate.run.side import Side
+from kiln.gate.side import Side
 from kiln.release.weights.listing import Listing
 
 QUERY_TIMEOUT_S = 300

@@ -19,7 +19,7 @@ from kiln.gate.measure import bench
 from kiln.gate.plan.model import Plan
 from kiln.gate.run.launchers.base import TRACES, Launcher
 from kiln.gate.run.shell import Shell
-from kiln.gate.run.side import Side
+from kiln.gate.side import Side
 from kiln.release.ledger import profile
 from kiln.release.ledger.site import Site
 from kiln.release.oci.names import Reference

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from kiln.formats import logged_flags
 from kiln.formats.flags import Setting
-from kiln.gate.run.side import Side
+from kiln.gate.side import Side
 
 
 @dataclass(frozen=True)
-class Sighting:
+class Shown:
     """What a running server shows of itself. None of it is kept, as it may hold secrets."""
 
     described: str  # by server.identify, or by the container runtime
@@ -24,11 +24,11 @@ class Unseen:
     needed: bool = True  # else it is only noted, as something that these gates do not vouch for
 
 
-def unseen(side: Side, other: Side, seen: Sighting) -> list[Unseen]:
+def unseen(side: Side, other: Side, seen: Shown) -> list[Unseen]:
     return [*_weights(side, other, seen), *_variables(side, other, seen), *_arguments(side, seen)]
 
 
-def _weights(side: Side, other: Side, seen: Sighting) -> Iterator[Unseen]:
+def _weights(side: Side, other: Side, seen: Shown) -> Iterator[Unseen]:
     """Where both sides name the same, no change is being vouched for, and the site's own weights will do."""
     logged = seen.logged or {}
     told = " ".join([seen.described, seen.models, logged.get("model", ""), logged.get("revision", "")])
@@ -40,7 +40,7 @@ def _weights(side: Side, other: Side, seen: Sighting) -> Iterator[Unseen]:
             yield Unseen(f"{what} {ours}", needed=ours != theirs)
 
 
-def _variables(side: Side, other: Side, seen: Sighting) -> Iterator[Unseen]:
+def _variables(side: Side, other: Side, seen: Shown) -> Iterator[Unseen]:
     """Never from the log, where vLLM also names variables that it merely advises."""
     for name, value in side.launch.env.items():
         if not _has_words(seen.described, f"{name}={value}"):
@@ -50,7 +50,7 @@ def _variables(side: Side, other: Side, seen: Sighting) -> Iterator[Unseen]:
             yield Unseen(f"the absence of {name}={value}", needed=False)
 
 
-def _arguments(side: Side, seen: Sighting) -> Iterator[Unseen]:
+def _arguments(side: Side, seen: Shown) -> Iterator[Unseen]:
     given, logged = side.site_flags, seen.logged
     states = {" ".join(each.words): _shows(each, side, seen) for each in given.settings}
     # vLLM logs no flag that restates its default. If it took one of the site's flags, it was given them all.
@@ -62,7 +62,7 @@ def _arguments(side: Side, seen: Sighting) -> Iterator[Unseen]:
         yield Unseen(f"the argument --config {given.config}", needed=logged is None)
 
 
-def _shows(setting: Setting, side: Side, seen: Sighting) -> bool | None:
+def _shows(setting: Setting, side: Side, seen: Shown) -> bool | None:
     """None where nothing speaks for or against it."""
     logged, value = (seen.logged or {}).get(setting.name), side.serve_flags.get(setting.name)
     if logged is not None:

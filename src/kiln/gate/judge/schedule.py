@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from kiln.gate.judge.compare import TAIL
 from kiln.gate.plan.model import FixedWork
-from kiln.gate.run.side import BASELINE, CANDIDATE
+from kiln.gate.side import BASELINE, CANDIDATE
 
 # Starts beyond the planned ones, and how often that look may wrongly pass a figure. Every look holds the
 # starts of those before, so they err together: in simulation, less often than one look at TAIL would.
