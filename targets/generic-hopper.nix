@@ -7,7 +7,7 @@
   marlinTypes = [ "bfloat16_fe2m1f" ];
   flashinferModules = [ "sampling" "trtllm_comm" ];
   features = [ "marlin-sm90" "offline-experts" ];
-  port.features = [ "refuse-while-stopping" ];
+  port.features = [ "exact-router" "refuse-while-stopping" ];
 
   log."marlin-moe-sm90 --moe-backend=marlin" = "Using Marlin compiled for sm_90";
 

@@ -56,6 +56,7 @@
   port.features = [
     "allreduce-fusion"
     "checkpoints"
+    "exact-router"
     "expert-tiles"
     "fast-start"
     "glm4-local-argmax"

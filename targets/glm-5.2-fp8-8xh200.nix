@@ -20,6 +20,7 @@ in
   # kiln's kernels are for NVFP4 experts and for the shapes of four ranks, so this has none.
   port.features = [
     "checkpoints"
+    "exact-router"
     "expert-tiles"
     "glm4-local-argmax"
     "pruned-experts"

@@ -65,9 +65,13 @@ TAKEN = {
         ),
         "RoutedExperts.quant_method",
         "RoutedExperts.layer_name",
+        "RoutedExperts.num_expert_group",
+        "RoutedExperts.scoring_func",
+        "RoutedExperts.e_score_correction_bias",
         "RoutedExperts.shared_expert_online_loader",
     ],
     "vllm.model_executor.layers.fused_moe.activation": ["ApplyMoEActivationConfig", "MoEActivation"],
+    "vllm.model_executor.layers.fused_moe.config": ["FusedMoEConfig.require_decomposed_backend"],
     "vllm.model_executor.layers.fused_moe.experts.marlin_moe": [
         (
             "MarlinExperts.apply(output, hidden_states, w1, w2, topk_weights, topk_ids, activation, "
@@ -90,18 +94,26 @@ TAKEN = {
         "select_nvfp4_moe_backend(config, weight_key, activation_key)",
     ],
     "vllm.model_executor.layers.fused_moe.router.base_router": ["get_moe_padding_mask(num_tokens)"],
+    "vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router": [
+        (
+            "vllm_topk_sigmoid(topk_weights, topk_indices, token_expert_indices, gating_output, "
+            "renormalize=, e_score_correction_bias=, routed_scaling_factor=)"
+        )
+    ],
     "vllm.model_executor.layers.fused_moe.router.gate_linear": [
         "GateLinear.forward(x)",
         "GateLinear._return(output)",
         "GateLinear.out_dtype",
     ],
     "vllm.model_executor.layers.fused_moe.router.grouped_topk_router": [
+        "GroupedTopKRouter._compute_routing(hidden_states, router_logits, indices_type, *, input_ids=)",
         "GroupedTopKRouter.num_expert_group",
         "GroupedTopKRouter.scoring_func",
         "GroupedTopKRouter.renormalize",
         "GroupedTopKRouter.routed_scaling_factor",
         "GroupedTopKRouter.e_score_correction_bias",
     ],
+    "vllm.model_executor.layers.fused_moe.runner.moe_runner": ["MoERunner.router"],
     "vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method": ["UnquantizedFusedMoEMethod"],
     "vllm.model_executor.layers.layernorm": [
         "RMSNorm.__init__(hidden_size, eps=, var_hidden_size=, has_weight=, dtype=)",

@@ -29,6 +29,7 @@ POINTS: dict[str, Callable[[str], object]] = {
     "DeepseekV32MTP": _model("DeepseekV32MTPModel"),
     "Glm4MoeMTP": _model("Glm4MoeMTPModel"),
     "GateLinear": _layer,
+    "MoERunner": _layer,
     "RoutedExperts": _layer,
     "FlashAttnMLASparseBackend": lambda name: upstream.register_backend(
         upstream.AttentionBackendEnum.FLASH_ATTN_MLA_SPARSE, f"{classes.__name__}.{name}"

@@ -21,7 +21,7 @@ NAME = "router and shared expert"
 def objection(layer: Any) -> str | None:
     router, shared, gate = layer.experts.router, layer.shared_experts, layer.gate
     if not (
-        type(router) is GroupedTopKRouter
+        isinstance(router, GroupedTopKRouter)
         and (router.num_expert_group, router.scoring_func, router.renormalize) == (1, "sigmoid", True)
         and router.e_score_correction_bias is not None
         and gate.decode_gemm is not None
