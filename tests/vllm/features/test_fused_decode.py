@@ -145,7 +145,13 @@ def test_vllms_indexer_offers_its_decoding_tokens(monkeypatch):
     from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerMetadata
 
     decode = mock.Mock(decode_lens=torch.full((2,), 4), requires_padding=False, seq_lens=torch.ones(2, 4))
-    counts = {"num_decodes": 2, "num_decode_tokens": 8, "num_prefills": 0, "num_prefill_tokens": 0}
+    counts = {
+        "prefill": None,
+        "num_decodes": 2,
+        "num_decode_tokens": 8,
+        "num_prefills": 0,
+        "num_prefill_tokens": 0,
+    }
     metadata = mock.Mock(DeepseekV32IndexerMetadata, decode=decode, slot_mapping=torch.arange(8), **counts)
     monkeypatch.setattr(own, "get_forward_context", lambda: mock.Mock(attn_metadata={"keys": metadata}))
     monkeypatch.setattr(indexer, "select", select := mock.Mock(return_value=True))

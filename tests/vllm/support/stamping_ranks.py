@@ -87,7 +87,7 @@ class StampingRanks(mock.MagicMock):
             own.connector = KVConnectorFactory.create_connector(
                 config, KVConnectorRole.WORKER, cache_configs[rank]
             )
-            return kv_connector.ActiveKVConnector(config, self.caches[rank])
+            return kv_connector.ActiveKVConnector(config, cache_configs[rank], self.caches[rank], None)
 
         # Together, since they wait for each other as they map the host's memory.
         with (
