@@ -26,12 +26,13 @@ def chat_model():
 @pytest.fixture(scope="module")
 def rust_bench(image, tmp_path_factory):
     """The image's vllm-rs, which `vllm bench serve` runs under VLLM_USE_RUST_BENCH=1. It starts at once."""
-    return _unpacked_bench(image(), tmp_path_factory)
+    return _unpacked_bench(image(), tmp_path_factory.getbasetemp())
 
 
 @functools.cache  # each module that imports the fixture has one of its own
-def _unpacked_bench(layout, tmp_path_factory):
-    program = tmp_path_factory.mktemp("bench") / "vllm-rs"
+def _unpacked_bench(layout, folder):
+    program = folder / "vllm-rs/vllm-rs"
+    program.parent.mkdir(exist_ok=True)
     blob = oci.blob(layout, oci.layer(layout, "vllm"))
     with zstandard.open(blob) as stream, tarfile.open(fileobj=stream, mode="r|") as archive:
         member = next(member for member in archive if member.name.endswith("vllm/vllm-rs"))
