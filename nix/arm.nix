@@ -29,4 +29,7 @@ let
   judged = path: builtins.foldl' judge path unread;
 in
 # Only building asks, since judging evaluates the whole image.
-arm // { image = arm.image // { drvPath = judged arm.image.drvPath; outPath = judged arm.image.outPath; }; }
+arm // {
+  image = arm.image // { drvPath = judged arm.image.drvPath; outPath = judged arm.image.outPath; };
+  extend = overlay: import ./arm.nix { inherit name source target; overlays = overlays ++ [ overlay ]; };
+}

@@ -11,11 +11,11 @@ let
   ];
 
   # Runs each command with the image's Python, in a copy of `files`. `packages` are searched in order.
-  check = name: { files, commands, packages ? [ ], env ? { } }: run {
+  check = name: { files, commands, packages ? [ ], env ? { }, passing ? [ 0 ] }: run {
     name = "check-${name}";
     program = "kiln.build.builders.check";
     spec = {
-      inherit commands env;
+      inherit commands env passing;
       source = pick "source" ../. ([ "pyproject.toml" ] ++ files);
       system = "${system}/root";
       patchelf = (pins.find "build" "conda" "patchelf").path;
@@ -24,7 +24,16 @@ let
     };
   };
 
-  pytest = folder: [ "python3" "-m" "pytest" "-q" "-p" "no:cacheprovider" "--durations=5" folder ];
+  # A check that runs pytest with `arguments`. Its `matching WORD` runs only the tests that -k selects.
+  tests = name: { arguments, ... }@given:
+    let
+      pytest = [ "python3" "-m" "pytest" "-q" "-p" "no:cacheprovider" "--durations=5" ] ++ arguments;
+      running = more: check name (removeAttrs given [ "arguments" ] // more);
+      noTests = 5;
+    in
+    running { commands = [ pytest ]; }
+    // { matching = word: running { commands = [ (pytest ++ [ "-k=${word}" ]) ]; passing = [ 0 noTests ]; }; };
+
   python = [ "benchmarks" "hatch_build.py" "kernels" "kiln" "src" "tests" ];
   support = [ "src" "tests/__init__.py" "tests/samples" "tests/support" ];
 
@@ -50,12 +59,12 @@ in
     commands = [ [ "python3" "-m" "mypy" ] ];
   };
 
-  unit = assert nixTests; check "unit" {
+  unit = assert nixTests; tests "unit" {
     files = support ++ [ "benchmarks" "docs/feature-list.md" "kernels/kiln_kernels" "nix/locks/wheels.json" "targets" "tests/unit" ];
-    commands = [ (pytest "tests/unit") ];
+    arguments = [ "--numprocesses=2" "--dist=loadfile" "tests/unit" ];
   };
 
-  vllm = check "vllm" {
+  vllm = tests "vllm" {
     files = support ++ [ "benchmarks" "tests/vllm" ];
     packages = [ (site (patched arms.default)) (site arms.default.baseTree) ];
     env = {
@@ -70,13 +79,13 @@ in
         withLibraries = false;
       };
     };
-    commands = [ (pytest "tests/vllm") ];
+    arguments = [ "tests/vllm" ];
   };
 
-  images = check "images" {
+  images = tests "images" {
     files = support ++ [ "tests/image" ];
     env.KILN_IMAGES = builtins.toJSON (builtins.mapAttrs (_: arm: arm.image) arms);
     env.KILN_TARGET_IMAGES = builtins.toJSON (map (arm: arm.image) onHopper);
-    commands = [ (pytest "tests/image") ];
+    arguments = [ "tests/image" ];
   };
 }

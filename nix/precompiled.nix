@@ -4,7 +4,7 @@ let
   inherit (import ./util.nix) optional pick;
   inherit (import ./spelling.nix) only;
   inherit (final) layer pins run;
-  defaults = { lists = [ ]; patched = false; partial = !builtins.all isCurrent lists; };
+  defaults = { lists = [ ]; patched = false; partial = false; };
   inherit (defaults // only "precompile" (builtins.attrNames defaults) final.precompile) lists patched partial;
   site = root: "${root}/${final.sitePackages}";
 
@@ -13,12 +13,12 @@ let
   patchedTree = layer.unpack "patched-vllm" (vllm ++ final.patchLayers);
 
   # From upstream's files unless the arm asks, so that a patch edit compiles nothing.
-  # `emulator` is the start of a command, through which `kiln reproduce` shows the compilers another CPU.
-  compile = { lists, emulator ? [ ] }: run {
+  compiled = assert partial || builtins.all fits (builtins.filter (list: builtins.elem list lists) final.target.kernelLists); run {
     name = "precompiled-kernels";
     program = "kiln.build.nvcc.precompile";
     spec = {
-      inherit emulator lists partial;
+      inherit lists partial;
+      emulator = [ ]; # the start of a command, through which `kiln reproduce` shows the compilers another CPU
       inherit (final.target.gpu) capability;
       inherit (final.gpu) toolchain;
       root = final.baseTree;
@@ -29,24 +29,23 @@ let
     };
   };
 
-  compiled = compile { inherit lists; };
-
   patchedSources = run {
     name = "precompiled-sources";
     program = "kiln.build.builders.precompiled_sources";
     spec = { sources = "${compiled}/sources.json"; layers = final.patchLayers; };
   };
 
-  isCurrent = list:
-    let made = (builtins.fromJSON (builtins.readFile list)).versions;
-    in builtins.all (name: (pins.find "wheels" "wheel" name).version == made.${name}) (builtins.attrNames made);
-
-  fits = list: isCurrent list || builtins.trace
-    "warning: ${baseNameOf list} was made with another vLLM, so some kernels will compile at start-up (docs/start-up.md)"
-    true;
+  # Another vLLM has kernels that a target's list lacks, and they would compile inside requests.
+  fits = list:
+    let
+      made = (builtins.fromJSON (builtins.readFile list)).versions;
+      others = builtins.filter (name: (pins.find "wheels" "wheel" name).version != made.${name}) (builtins.attrNames made);
+    in
+    others == [ ] || throw ("${baseNameOf list} was made with another ${builtins.head others}; `./kiln upgrade` makes it again. "
+      + "In a flake of your own, set `precompile = prev.precompile // { partial = true; };` (docs/start-up.md)");
 in
 {
-  inherit compile compiled fits;
+  inherit compiled;
   files = if lists == [ ] then { } else { "usr/share/kiln/precompiled.zip" = "${compiled}/kernels.zip"; };
   reports = optional (lists != [ ]) patchedSources;
 }

@@ -4,6 +4,6 @@ final: prev: {
   patches = prev.patches ++ final.target.patches ++ final.target.port.patches;
   kernels = prev.kernels ++ final.target.port.kernels;
   precompile = prev.precompile // {
-    lists = prev.precompile.lists ++ builtins.filter final.precompiled.fits final.target.kernelLists;
+    lists = prev.precompile.lists ++ final.target.kernelLists;
   };
 }

@@ -1,13 +1,8 @@
-"""Tests that need the host: Nix, a container runtime, a registry. `./kiln check` runs them.
-
-Loading the image into podman takes minutes. Set KILN_TEST_PODMAN to a folder to keep it between runs.
-"""
+"""Tests that need the host: Nix, a container runtime, a registry. `./kiln check` runs them."""
 
 import functools
 import os
 import socket
-import tempfile
-from pathlib import Path
 
 import pytest
 
@@ -18,10 +13,6 @@ from tests.host.support.podman import Podman
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "copies_the_image: runs first, before podman takes as much disk again")
-
-
-def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: not item.get_closest_marker("copies_the_image"))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -57,14 +48,7 @@ def image(built):
 
 @pytest.fixture(scope="session")
 def podman():
-    kept = os.environ.get("KILN_TEST_PODMAN")
-    with tempfile.TemporaryDirectory(prefix="kiln-", dir="/var/tmp", ignore_cleanup_errors=True) as scratch:
-        folder = Path(kept or scratch)
-        podman = Podman(folder / "root", folder / "run")
-        yield podman
-        if not kept:
-            podman("rm", "--all", "--force", "--time=0", check=False)
-            podman("rmi", "--all", "--force", check=False)
+    return Podman()
 
 
 @pytest.fixture(scope="session")

@@ -1,46 +1,46 @@
 """Everything that `kiln check` runs."""
 
+import json
 import os
 import shutil
+import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from kiln.build import places
 from kiln.build.flake import Flake
-from kiln.build.setup import apt, nix, venv
+from kiln.build.setup import apt, nix, podman, venv
 from kiln.errors import KilnError
 from kiln.system import programs
 from kiln.system.progress import say
+from kiln.system.text import duration
 
-# What the host tests run, and its Debian package.
-_PROGRAMS = {
-    "podman": "podman",
-    "runc": "runc",
-    "slirp4netns": "slirp4netns",
-    "openssl": "openssl",
-    "git": "git",
-    "ssh": "openssh-client",
-}
+_CHECKS = "checks.x86_64-linux"
+_NEED_NO_IMAGE = ("lint", "types", "unit")
+_HOST = ("tests/host", "tests/gpu")
+# A file's tests stay on one worker, since they share its fixtures. The shortest files come last.
+_TWO_WORKERS = ("--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder")
+_NO_TESTS = 5  # pytest's status
 
 
-def flake_checks(flake: Flake) -> None:
-    flake.set_up()
-    say("nix flake check")
-    command = [
-        "nix",
-        "flake",
-        "check",
-        "--keep-going",
-        "--print-build-logs",
-        "--log-format",
-        "raw",
-        flake.url,
+def _sandboxed(flake: Flake, fast: bool, keyword: str | None) -> bool:
+    """Whether any test ran. Nix keeps the result of a check whose files have not changed."""
+    chosen = "check" if keyword is None else f"check.matching {nix.string(keyword)}"
+    names = flake.evaluate(_CHECKS, "builtins.mapAttrs (_: check: check ? matching)")
+    wanted = [
+        name
+        for name, has_tests in names.items()
+        if (name in _NEED_NO_IMAGE or not fast) and (has_tests or keyword is None)
     ]
-    nix.show(*command, failure="`nix flake check` failed; the cause is above")
-    for name, log in flake.evaluate(
-        "checks.x86_64-linux", "builtins.mapAttrs (_: check: check.outPath)"
-    ).items():
-        print(f"{name}: {'; '.join(Path(log).read_text().splitlines())}", flush=True)
+    listed = " ".join(map(json.dumps, wanted))
+    derivations = flake.evaluate(
+        _CHECKS, f"all: map (name: let check = all.${{name}}; in ({chosen}).drvPath) [ {listed} ]"
+    )
+    results = dict(zip(wanted, flake.realise(derivations, keep_going=True), strict=True))
+    for name, log in results.items():
+        print(f"{name}: {'; '.join(log.read_text().splitlines())}", flush=True)
+    return any(word in log.read_text() for log in results.values() for word in (" passed", " skipped"))
 
 
 def _registry() -> Path:
@@ -53,20 +53,57 @@ def _registry() -> Path:
     return folder / "usr/bin"
 
 
-def host_tests(arguments: Sequence[str]) -> None:
-    if missing := [package for program, package in _PROGRAMS.items() if not shutil.which(program)]:
-        rootless = ["uidmap", "fuse-overlayfs"] if os.geteuid() else []
-        apt.install(*missing, *rootless, elsewhere=f"the tests need {', '.join(missing)}; install them")
+def host_tests(arguments: Sequence[str]) -> bool:
+    """Whether any test ran."""
+    podman.install("slirp4netns", "openssl", "git")
+    if not shutil.which("ssh"):
+        apt.install("openssh-client", elsewhere="the tests need ssh; install it")
     env = {**os.environ, "PATH": f"{os.environ['PATH']}:{_registry()}"}
-    say("host tests")
-    pytest = [
-        str(venv.python("tests")),
-        "-m",
-        "pytest",
-        "--durations=10",
-        *(arguments or ["tests/host", "tests/gpu"]),
-    ]
-    if not programs.run(
-        pytest, cwd=places.flake(), env=env, timeout=None, stdin="inherit", output="shown"
-    ).ok:
+    pytest = [str(venv.python("tests")), "-m", "pytest", "--durations=10", *(arguments or _HOST)]
+    done = programs.run(pytest, cwd=places.flake(), env=env, timeout=None, stdin="inherit", output="shown")
+    if done.status not in (0, _NO_TESTS):
         raise KilnError("host tests failed")
+    return done.ok
+
+
+def _whole(flake: Flake) -> None:
+    """The host tests wait on servers much of the time, so the sandboxed checks run beside them."""
+    start = time.time()
+    flake.set_up()
+    flake.realise([flake.derivation("default")])
+    say(f"the image is built, after {duration(time.time() - start)}")
+    with ThreadPoolExecutor(1) as beside:
+        sandboxed = beside.submit(_flake_check, flake)
+        failures = []
+        # Those that copy the image end before podman takes as much disk again.
+        for selection in (["-m", "copies_the_image"], ["-m", "not copies_the_image", *_TWO_WORKERS]):
+            try:
+                host_tests([*selection, *_HOST])
+            except KilnError as error:
+                failures.append(str(error))
+    try:
+        sandboxed.result()
+    except KilnError as error:
+        failures.append(str(error))
+    if failures:
+        raise KilnError("; ".join(dict.fromkeys(failures)))
+    podman.Podman().drop_unused(start)
+    say(f"all checks passed, in {duration(time.time() - start)}")
+
+
+def _flake_check(flake: Flake) -> None:
+    _sandboxed(flake, fast=False, keyword=None)
+    nix.show("nix", "flake", "check", flake.url, failure="`nix flake check` failed; the cause is above")
+
+
+def run(flake: Flake, fast: bool, keyword: str | None) -> None:
+    flake.require_current()
+    nix.ensure()
+    if not fast and keyword is None:
+        _whole(flake)
+        return
+    ran = _sandboxed(flake, fast, keyword)
+    if not fast:
+        ran |= host_tests([f"-k={keyword}", *_TWO_WORKERS, *_HOST])
+    if not ran:
+        raise KilnError(f"no test matches {keyword!r}" + (" among those that need no image" if fast else ""))

@@ -69,8 +69,8 @@ class Flake:
             if not wanted.is_answered(requests[name], lockfile.request(locks / f"{name}.json")):
                 raise KilnError("nix/locks/wanted.toml is not what is locked; run `kiln lock --sync`")
 
-    def derivation(self, arm: str, part: str = "image", target: str = DEFAULT) -> str:
-        """The derivation of one attribute of an arm. `a+b` names a combination of arms."""
+    def derivation(self, arm: str, part: str = "image", target: str = DEFAULT, overlay: str = "") -> str:
+        """The derivation of one attribute of an arm. `a+b` names a combination. `overlay` is laid on top."""
         self.require_target(target)
         for name in arm.split("+"):
             _require("arm", name, self.arms())
@@ -79,6 +79,7 @@ class Flake:
         self.require_current()
         nix.ensure()
         scope = f"(lib.forTarget {json.dumps(target)}).arm {json.dumps(arm)}"
+        scope = f"({scope}).extend ({overlay})" if overlay else scope
         self.prepare("lib", f"lib: [ ({scope}).image ]")
         return str(self.evaluate("lib", f"lib: (({scope}).{part}).drvPath"))
 
@@ -89,11 +90,14 @@ class Flake:
             self.realise(found)
             say("finding what the changes under csrc/ need")
 
-    def realise(self, derivations: Sequence[str], link: Path | None = None) -> list[Path]:
+    def realise(
+        self, derivations: Sequence[str], link: Path | None = None, *, keep_going: bool = False
+    ) -> list[Path]:
         store.provide(derivations, *self.locks)
-        root = ["--add-root", str(link), "--indirect"] if link else ["--no-gc-warning"]
+        options = ["--add-root", str(link), "--indirect"] if link else ["--no-gc-warning"]
+        options += ["--keep-going"] if keep_going else []
         nix.show(
-            "nix-store", "--realise", *derivations, *root, failure="the build failed; the cause is above"
+            "nix-store", "--realise", *derivations, *options, failure="the build failed; the cause is above"
         )
         return [Path(path) for path in nix.run("nix-store", "--query", "--outputs", *derivations).split()]
 

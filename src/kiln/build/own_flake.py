@@ -98,7 +98,7 @@ class OwnFlake(flake.Flake):
         names: list[str] = self.evaluate("packages.x86_64-linux", "builtins.attrNames")
         return names
 
-    def derivation(self, arm: str, part: str = "image", target: str = DEFAULT) -> str:
+    def derivation(self, arm: str, part: str = "image", target: str = DEFAULT, overlay: str = "") -> str:
         """`arm` names one of the flake's packages. As in kiln's, `image-` may be left off.
 
         The flake has chosen the target.

@@ -1,9 +1,11 @@
-"""What `build` and `reproduce` share: which image is meant."""
+"""What the commands that build share."""
 
 import argparse
 import json
 from pathlib import Path
 
+from kiln.build.locking.move import Change
+from kiln.errors import KilnError
 from kiln.formats import target
 from kiln.formats.schema import Json
 from kiln.system.progress import say
@@ -22,6 +24,17 @@ def add_choice(parser: argparse.ArgumentParser) -> None:
     whose.add_argument(
         "--flake", type=Path, metavar="DIR", help="a flake of your own, which chooses the target"
     )
+
+
+def out_link(path: Path) -> Path:
+    if (link := path.absolute()).exists() and not link.is_symlink():
+        raise KilnError(f"{link} exists and is not a link to a build; move it")
+    return link
+
+
+def pin_row(change: Change) -> tuple[object, ...]:
+    old, new = change["old"] or "(none)", change["new"] or "(none)"
+    return change["set"], change["name"], f"{old} -> {new}{' (another file)' if old == new else ''}"
 
 
 def warn_of_compiling(layout: Path) -> None:

@@ -20,9 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    link = args.out_link.absolute()
-    if link.exists() and not link.is_symlink():
-        raise KilnError(f"{link} exists and is not a link to a build; move it, or choose another --out-link")
+    link = _building.out_link(args.out_link)
     with own_flake.opened(args.flake) as source:
         derivation = source.derivation(args.arm, target=args.target)
         (layout,) = source.realise([derivation], link)

@@ -12,7 +12,7 @@ from pathlib import Path
 from kiln.build import own_flake, patches
 from kiln.build.locking import move
 from kiln.build.patching import report
-from kiln.cli import _options
+from kiln.cli import _building, _options
 from kiln.errors import UsageError
 from kiln.system.text import table
 
@@ -50,15 +50,10 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         _options.print_json({"changes": changes, "patches": report.as_json(verdicts)})
         return 0
-    table(map(_row, changes), indent="", widths=(15, 35))
+    table(map(_building.pin_row, changes), indent="", widths=(15, 35))
     print(f"{len(changes)} pins changed")
     if verdicts:
         print(f"\n{report.as_text(verdicts)}")
     elif any(change["set"] == "wheels" and change["old"] for change in changes) and not args.flake:
         print("To see whether the patches still apply: kiln patch status")
     return 0
-
-
-def _row(change: move.Change) -> tuple[object, ...]:
-    old, new = change["old"] or "(none)", change["new"] or "(none)"
-    return change["set"], change["name"], f"{old} -> {new}{' (another file)' if old == new else ''}"

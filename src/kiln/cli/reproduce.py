@@ -1,13 +1,14 @@
 """Prove that an image is reproducible, or name the first file that differs.
 
 Every derivation is built again, with another core count and umask, and compared with the first build.
+The compilers that could look at the CPU then run on an emulator of another.
 """
 
 import argparse
 import tempfile
 from pathlib import Path
 
-from kiln.build import compare, own_flake, rebuild
+from kiln.build import compare, other_cpu, own_flake, rebuild
 from kiln.cli import _building, _options
 from kiln.errors import KilnError
 
@@ -32,7 +33,10 @@ def run(args: argparse.Namespace) -> int:
             rebuild.all_again(steps)
         elif difference := compare.layouts(layout, args.against):
             raise KilnError(f"this build is not the image in {args.against}: {difference}")
-        result = _building.summary(args.arm, layout) | {"rebuilt": [rebuild.name(step) for step in steps]}
+        result = _building.summary(args.arm, layout) | {
+            "rebuilt": [rebuild.name(step) for step in steps],
+            "on_another_cpu": other_cpu.again(steps),
+        }
     if args.json:
         _options.print_json(result)
     else:

@@ -69,6 +69,11 @@ def test_a_patch_that_does_not_apply(checkout):
     refused(checkout.kiln("build"), "allreduce-fusion-ceiling.patch")
 
 
+def test_a_list_of_kernels_that_was_made_with_another_vllm(checkout):
+    checkout.edit("targets/glm-5.2-4xh200.kernels.json", '"vllm": "', '"vllm": "0.')
+    refused(checkout.kiln("build"), "was made with another vllm; `./kiln upgrade`")
+
+
 def test_ctrl_c(checkout):
     checkout.edit(PATCH, "Why:", f"Why: {uuid.uuid4()}")
     command = [checkout.root / "kiln", "build"]

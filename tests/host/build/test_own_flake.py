@@ -21,7 +21,8 @@ FLAKE = """{
     packages.x86_64-linux.default = (kiln.lib.mkArm {
       name = "site";
       flake = self;
-      overlays = [ kiln.overlays.control kiln.overlays.default ];
+      # Compiling the listed kernels for another wheel would take minutes.
+      overlays = [ kiln.overlays.control kiln.overlays.default (_: _: { precompile.lists = [ ]; }) ];
     }).image;
   };
 }
@@ -101,7 +102,6 @@ def test_a_repacked_vllm_and_a_private_plugin_reach_the_record(site, repacked, i
         site.kiln("setup", wheel, fork.root, **pip)
     built = site.kiln("build")
     assert "building layer-vllm" in built.stderr
-    assert "was made with another vllm, so its kernels will compile at start-up" in built.stderr
     assert not re.search(r"building \S+\.(o|so)$", built.stderr, re.MULTILINE)
 
     record, default = site.result("record.json"), json.loads((image() / "record.json").read_bytes())

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -74,23 +75,27 @@ def test_an_installed_kiln_builds_it(flake, image, tmp_path, way):
     assert revision in (tmp_path / "result/provenance.json").read_text()
 
 
-@pytest.mark.copies_the_image
 def test_an_empty_store_gets_it_from_a_binary_cache_with_no_index(flake, image, tmp_path, no_index):
+    """The image's path is the same there and holds its layers. One layer stands for their gigabytes."""
     cache, store = tmp_path / "cache", tmp_path / "store"
-    nix.run("nix", "copy", "--to", f"{cache.as_uri()}?compression=none", image())
-    settings = f"store = {store}\nsubstituters = {cache.as_uri()}\nrequire-sigs = false"
+    closure = nix.run("nix-store", "--query", "--requisites", image()).split()
+    assert len([path for path in closure if "-layer-" in path]) > 20
+    (layer,) = [path for path in closure if path.endswith("-layer-runtime")]
+    nix.run("nix", "copy", "--to", f"{cache.as_uri()}?compression=none", layer)
+    env = nix.environment()
+    env["NIX_CONFIG"] += f"\nstore = {store}\nsubstituters = {cache.as_uri()}\nrequire-sigs = false"
+
+    def in_empty_store(*command):
+        return subprocess.check_output(command, env=env | no_index, text=True)
+
     try:
-        # --max-jobs 0 forbids building.
-        command = ["nix", "build", "--max-jobs", "0", "--no-link", f"{flake.url}#image"]
-        env = nix.environment()
-        subprocess.run(
-            command, env={**env, **no_index, "NIX_CONFIG": f"{env['NIX_CONFIG']}\n{settings}"}, check=True
-        )
-        assert digest_of(store / image().relative_to("/")) == digest_of(image())
-        assert len(list((store / "nix/store").glob("*-layer-*/blob"))) > 20
+        # Nothing is built to find the image's path. --max-jobs 0 forbids building.
+        found = in_empty_store("nix", "eval", "--max-jobs", "0", "--raw", f"{flake.url}#image.outPath")
+        assert found == str(image())
+        in_empty_store("nix-store", "--realise", "--max-jobs", "0", layer)
+        assert (store / layer.lstrip("/") / "blob").read_bytes() == Path(layer, "blob").read_bytes()
     finally:
         subprocess.run(["chmod", "-R", "u+w", store])
-        subprocess.run(["rm", "-rf", cache, store])
 
 
 @pytest.mark.parametrize("name", ["system", "layer-transformers", "layer-patches", "kiln-image-default"])

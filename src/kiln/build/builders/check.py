@@ -20,7 +20,7 @@ def build(spec: dict[str, Any], out: Path) -> None:
         for command in spec["commands"]:
             done = programs.run(command, cwd=source, env=env, timeout=None, output="merged")
             sys.stderr.write(done.output)
-            if not done.ok:
+            if done.status not in spec["passing"]:
                 raise KilnError(f"`{' '.join(command)}` failed")
             # Kept, so that a check that Nix has cached can still show its result.
             log.write("".join(done.output.splitlines(keepends=True)[-1:]))

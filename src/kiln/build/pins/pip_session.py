@@ -51,6 +51,7 @@ class Session:
                 "url": link.url,
                 "sha256": link.hash if link.hash_name == "sha256" else None,
                 "uploaded": link.upload_time.timestamp() if link.upload_time else None,
+                "yanked": link.is_yanked,
             }
             for link in parse_links(page)
         ]

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from packaging.utils import canonicalize_name
+from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 
 from kiln.build.pins.lockfile import Pin
 from kiln.errors import KilnError
@@ -43,6 +43,7 @@ class Link:
     url: str
     sha256: str | None
     uploaded: float | None
+    yanked: bool
 
 
 def redacted(text: str) -> str:
@@ -122,6 +123,17 @@ class Indexes:
 
     def download(self, pin: Pin, target: Path) -> None:
         self.save(self.locate(pin.name, pin.file, pin.sha256).url, target)
+
+    def newest(self, name: str) -> str:
+        """The highest release with a wheel. A pre-release, a local build or a yanked file is none."""
+        versions = []
+        for link in (link for index in self.settings.urls for link in self.listing(index, name)):
+            with suppress(InvalidWheelFilename):
+                version = parse_wheel_filename(link.file)[1]
+                versions += [] if version.is_prerelease or version.local or link.yanked else [version]
+        if not versions:
+            raise KilnError(f"no package index lists a release of {name}\n{_MEND}")
+        return str(max(versions))
 
     def released(self, name: str, version: str) -> datetime | None:
         """When the last file of a release was uploaded, if an index says."""

@@ -2,12 +2,13 @@
 
 import re
 import shutil
+import time
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 from kiln.build import places
-from kiln.build.setup import nix, seed, store, tools, venv
+from kiln.build.setup import nix, podman, seed, store, tools, venv
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,9 @@ def _unused_in_cache(everything: bool) -> list[Path]:
     current = {venv.folder_of("cli"), *([] if everything else [venv.folder_of("tests"), *tools.folders()])}
     installed = [path for kind in ("python", "tools") for path in sorted((cache / kind).glob("[!.]*"))]
     old = [path for path in installed if everything or re.search(r"-[0-9a-f]{12}$", path.name)]
-    downloads = [cache / name for name in ("files", "uv", "vllm", *(["roots"] if everything else []))]
+    downloads = [
+        cache / name for name in ("files", "kernel-lists", "uv", "vllm", *(["roots"] if everything else []))
+    ]
     return [path for path in old + downloads if path.is_dir() and path not in current]
 
 
@@ -69,6 +72,11 @@ def clean(*, everything: bool, dry_run: bool) -> Freed:
         roots = [str(link.resolve()) for link in (places.cache() / "roots").glob("*") if link.exists()]
         for folder in [] if dry_run else folders:
             shutil.rmtree(folder)
+        if (images := places.cache() / "podman").exists():
+            cache_bytes += _bytes_in(images)
+            folders.append(images)
+            if not dry_run:  # only podman can remove files that belong to a container's users
+                podman.Podman().drop_unused(time.time())
         paths: set[str] = set()
         sizes: list[str] = []
         if shutil.which("nix") and Path("/nix").exists():

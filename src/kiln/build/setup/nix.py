@@ -128,6 +128,11 @@ def evaluate(*what: str) -> Any:
 _say_once = cache(say)
 
 
+def string(text: str) -> str:
+    """`text` as a Nix string, in which nothing is interpolated."""
+    return json.dumps(text, ensure_ascii=False).replace("$", "\\$")
+
+
 def fixed_path(sha256: str, name: str) -> Path | None:
     """Where the store has a file of this hash and name, if it does."""
     if not (shutil.which("nix-store") and Path("/nix/store").is_dir()):
