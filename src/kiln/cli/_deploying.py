@@ -24,12 +24,12 @@ def add(parser: argparse.ArgumentParser) -> None:
         "--every-byte", action="store_true", help="hash all of the weights, and not only samples"
     )
     parser.add_argument(
-        "--replace", metavar="NAME", help="take over from this server, which kiln did not start"
+        "--replace", metavar="NAME", help="take over from this server, which this ledger did not start"
     )
     _site.add(parser)
 
 
-def rollout(args: argparse.Namespace, *, restart: bool = False) -> Rollout:
+def rollout(args: argparse.Namespace, *, restart: bool = False, is_rollback: bool = False) -> Rollout:
     from kiln.deploy.rollout import Options, Rollout  # a plain rollback need not load the runtimes
 
     options = Options(
@@ -41,6 +41,8 @@ def rollout(args: argparse.Namespace, *, restart: bool = False) -> Rollout:
         restart=restart,
         reason=args.reason,
         by=args.by,
+        is_rollback=is_rollback,
+        names_release=is_rollback and args.to is not None,
     )
     return Rollout(args.ledger, args.channel, options)
 

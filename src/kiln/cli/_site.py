@@ -42,14 +42,23 @@ def _words(text: str) -> list[str]:
         raise argparse.ArgumentTypeError(f"it cannot be split as a shell would: {error}") from error
 
 
-def add(parser: argparse.ArgumentParser) -> None:
-    every = parser.add_argument_group("site settings (`kiln site` stores them, and a flag wins)").add_argument
+def add_place(parser: argparse.ArgumentParser) -> None:
+    """Only the settings that say where a server is."""
+    every = parser.add_argument_group(
+        "where the server is (`kiln site` stores these, and a flag wins)"
+    ).add_argument
     every("--format", choices=site.FORMATS, help="default: docker")
     every(
         "--host",
         metavar="NAME_OR_URL",
         help="a Docker or kubectl context, a podman connection, or ssh://HOST",
     )
+    every("--namespace", metavar="NAME", help="in Kubernetes")
+
+
+def add(parser: argparse.ArgumentParser) -> None:
+    add_place(parser)
+    every = parser.add_argument_group("other site settings").add_argument
     every(
         "--model-volume",
         type=_model_volume,
@@ -111,7 +120,6 @@ def add(parser: argparse.ArgumentParser) -> None:
         help="anything else for Compose or Kubernetes; see docs/deploying.md",
     )
     cluster = parser.add_argument_group("site settings for Kubernetes").add_argument
-    cluster("--namespace", metavar="NAME")
     cluster("--pull-secret", metavar="NAME", help="the Secret for the registry")
     cluster("--runtime-class", metavar="NAME", help="such as nvidia")
     cluster("--priority-class", metavar="NAME", help="keeps other pods from taking the GPUs during a switch")
@@ -125,7 +133,7 @@ def add(parser: argparse.ArgumentParser) -> None:
 
 
 def given(args: argparse.Namespace) -> Json:
-    settings = {key: value for key in site.KEYS if (value := getattr(args, key)) is not None}
+    settings = {key: value for key in site.KEYS if (value := getattr(args, key, None)) is not None}
     if "bind" in settings:
         settings["bind"] = str(args.bind)
     if "patch" in settings:

@@ -51,7 +51,7 @@ def _typed_at() -> float | None:
 def run(args: argparse.Namespace) -> int:
     if not args.deploy:
         _site.refuse_unused(args, "--deploy", *_deploying.OPTIONS)
-    rollout = _deploying.rollout(args) if args.deploy else None
+    rollout = _deploying.rollout(args, is_rollback=True) if args.deploy else None
     entry = rollback(
         args.ledger,
         args.channel,

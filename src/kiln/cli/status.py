@@ -90,7 +90,8 @@ def _show(channel: Channel, look: live.Live | None, lag: behind.Behind | None) -
         ]
     )
     if look:
-        print("what runs is the pinned release" if look.ok else "what runs DIFFERS from the pin")
+        heading = {"stopped": "the server is STOPPED", "crashed": "the server has CRASHED"}.get(look.state)
+        print("what runs is the pinned release" if look.ok else heading or "what runs DIFFERS from the pin")
         table(_live_rows(look))
 
 
@@ -117,7 +118,9 @@ def _live_rows(look: live.Live) -> list[tuple[str, str]]:
         }
         differing = {found.what for found in look.differences}
         rows += [(what, same.get(what, "as pinned")) for what in _COMPARED if what not in differing]
-    return rows
+        if look.features and "features" not in differing:
+            rows.append(("features", f"all {len({each['feature'] for each in look.features})} are active"))
+    return rows + ([] if look.state == "absent" else [("restarts", str(look.restarts))])
 
 
 def _report(channel: Channel, look: live.Live | None, lag: behind.Behind | None) -> dict[str, object]:

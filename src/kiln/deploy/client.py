@@ -2,7 +2,10 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+import subprocess
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Protocol
 
 from kiln.errors import KilnError
@@ -33,15 +36,43 @@ class Run(Protocol):
 
 
 def run_plainly(
-    command: Sequence[str], /, *, timeout: float | None, env: Mapping[str, str] | None, record: bool
+    command: Sequence[str],
+    /,
+    *,
+    timeout: float | None,
+    env: Mapping[str, str] | None,
+    record: bool,
+    stdin: bytes = b"",
 ) -> Said:
-    # Through a file, as podman leaves helpers behind that would hold a pipe open.
-    return programs.run(command, timeout=timeout, env={**os.environ, **(env or {})}, output="file")
+    """It uses no file, since the disk may be full.
+
+    Nor does it wait for the end of the output: podman leaves helpers behind that hold the pipe open.
+    """
+    deadline, environment = time.monotonic() + (timeout or float("inf")), {**os.environ, **(env or {})}
+    pipe = programs.PIPE
+    with programs.started(
+        command, env=environment, stdin=pipe, stdout=pipe, stderr=programs.STDOUT
+    ) as client:
+        assert client.stdin is not None
+        with suppress(BrokenPipeError), client.stdin:
+            client.stdin.write(stdin)
+        client.stdin = None
+        while True:
+            had_ended = client.poll() is not None
+            try:
+                output = client.communicate(timeout=0.2)[0]
+                break
+            except subprocess.TimeoutExpired as expired:
+                if had_ended or time.monotonic() > deadline:
+                    output = expired.output or b""
+                    break
+        return programs.Finished(command[0], client.returncode, output, timeout=timeout)
 
 
 class Client:
     def __init__(self, command: Sequence[str], run: Run = run_plainly) -> None:
         self.command, self._run = list(command), run
+        self.guard: Callable[[], object] = lambda: None  # called before each command that may change anything
 
     def call(
         self,
@@ -50,7 +81,18 @@ class Client:
         env: Mapping[str, str] | None = None,
         record: bool = True,
     ) -> Said:
+        if record:
+            self.guard()
         return self._run([*self.command, *words], timeout=timeout, env=env, record=record)
+
+    def feed(
+        self, text: str, *words: str, timeout: float = QUERY_SECONDS, env: Mapping[str, str] | None = None
+    ) -> Said:
+        """Call it with this text on its standard input."""
+        self.guard()
+        return run_plainly(
+            [*self.command, *words], timeout=timeout, env=env, record=True, stdin=text.encode()
+        )
 
     def must(
         self,

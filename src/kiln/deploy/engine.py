@@ -6,17 +6,22 @@ from dataclasses import replace
 
 from kiln.deploy import waiting
 from kiln.deploy.client import QUERY_SECONDS, Client, Run, Said, run_plainly
-from kiln.deploy.observed import Difference, Observed, moment, server_port, settings_differences
+from kiln.deploy.observed import Difference, Observed, moment, server_flags, server_port, settings_differences
 from kiln.deploy.render import Service, docker, spec
 from kiln.deploy.waiting import ServerFailure
 from kiln.errors import KilnError
-from kiln.formats import flags, stopping
+from kiln.formats import stopping
 from kiln.formats.schema import Json
 from kiln.release.oci.names import Reference, keep_tag
 
 PULL_SECONDS = 3600
+HALTED = ".stopped"  # ends the name of a container that `kiln stop` has stopped
 _PORT_SECONDS = 15
+_STOP_TRIES = 20
 _PORT_TAKEN = re.compile("address already in use|port is already allocated")
+# What a `podman rm` that was killed leaves: an entry with no storage.
+_HALF_REMOVED = re.compile("container not known|layer not known|is being removed")
+_FIRST_DOCKER_WITH_ZSTD = 23
 _ABSENT = re.compile(r"no such (container|image|object)|image not known|failed to find image", re.IGNORECASE)
 
 
@@ -27,7 +32,26 @@ class Engine:
 
     def require(self) -> None:
         """Make sure that the client reaches its engine."""
-        self.client.must("ps", "--quiet")
+        self.client.must("ps", "--quiet", record=False)
+
+    def require_zstd(self) -> None:
+        """An older Docker fails on kiln's layers only after it has fetched them, and blames the archive."""
+        if self.runtime == "docker":
+            server = self.client.document(
+                self.client.must("version", "--format={{json .Server}}", record=False)
+            )
+            major = re.match(r"\d+", server["Version"])
+            if major and int(major[0]) < _FIRST_DOCKER_WITH_ZSTD and "Podman" not in str(server):
+                raise KilnError(
+                    f"Docker {server['Version']} cannot read the zstd layers of kiln's images; "
+                    f"upgrade it to {_FIRST_DOCKER_WITH_ZSTD} or later, or use podman. No server was touched"
+                )
+
+    def logs_to_files(self) -> bool:
+        """Whether the engine keeps logs with the default driver, which never rotates them unasked."""
+        if self.runtime == "podman":
+            return True
+        return "json-file" in self.client.must("info", "--format={{.LoggingDriver}}", record=False).output
 
     def image_id(self, image: Reference) -> str | None:
         found = self._image(image)
@@ -48,7 +72,13 @@ class Engine:
     def create(self, service: Service, env: Mapping[str, str] | None = None) -> None:
         """`env` holds values for the variables that the service only names."""
         words = docker.container_words(self.as_held(service) or service, self.runtime)
-        if not (said := self.client.call("create", "--pull=never", *words, env=env)).ok:
+        said = self.client.call("create", "--pull=never", *words, env=env)
+        # A podman that was killed may have left storage under the name, which only `rm` can see.
+        if not said.ok and "already in use" in said.output and not self.inspect(service.name):
+            self.client.call("rm", "--force", service.name)
+            said = self.client.call("create", "--pull=never", *words, env=env)
+        if not said.ok:
+            self.require()  # a link that has dropped is no fault of the server
             raise ServerFailure(self.client.failure("create", said))
 
     def start(self, name: str) -> None:
@@ -59,23 +89,33 @@ class Engine:
                 return
             if not _PORT_TAKEN.search(said.output):
                 break
-        raise ServerFailure(self.client.failure("start", said))
+        if not ((seen := self.inspect(name)) and seen.running):  # the link may have dropped just after
+            raise ServerFailure(self.client.failure("start", said))
 
     def launch(self, service: Service) -> None:
         """Begin to start it, without waiting for its model to load."""
         self.create(service)
         self.start(service.name)
 
-    def stop(self, name: str) -> None:
+    def stop(self, name: str, *, at_once: bool = False) -> None:
         """Give it time to finish its requests, whatever time it was created with. It need not exist."""
-        if seen := self.inspect(name):
-            seconds = stopping.stop_seconds(flags.parse(seen.args))
+        seen = self.inspect(name)
+        # A server that crashes again and again may be between two runs. podman then lets it start once more.
+        for _ in range(_STOP_TRIES):
+            if seen is None:
+                return
+            seconds = 0 if at_once else stopping.stop_seconds(seen.flags)
             self.client.must("stop", "-t", str(seconds), name, timeout=seconds + QUERY_SECONDS)
+            before, seen = seen, self.inspect(name)
+            if seen and not seen.running and seen.restarts == before.restarts:
+                return
+        raise KilnError(
+            f"{name} starts again each time that it is stopped; does a systemd unit of yours run it?"
+        )
 
     def remove(self, name: str) -> None:
-        if seen := self.inspect(name):
-            if seen.running or seen.restarts:
-                self.client.call("stop", "-t", "0", name)  # `podman rm --force` would sit out the stop time
+        if self.inspect(name):
+            self.client.call("stop", "-t", "0", name)  # `podman rm --force` would sit out the stop time
             if not (said := self.client.call("rm", "--force", name)).ok and self.inspect(name):
                 raise KilnError(self.client.failure(f"rm {name}", said))
 
@@ -90,9 +130,11 @@ class Engine:
         return _observed(found) if found else None
 
     def running(self) -> list[Observed]:
-        ids = re.findall(
-            r"^[0-9a-f]{12,64}$", self.client.must("ps", "--quiet", record=False).output, re.MULTILINE
-        )
+        return self.listed()
+
+    def listed(self, *options: str) -> list[Observed]:
+        said = self.client.must("ps", "--quiet", *options, record=False)
+        ids = re.findall(r"^[0-9a-f]{12,64}$", said.output, re.MULTILINE)
         # One that has gone since makes this fail, but the rest are still printed.
         found = (
             self.client.document(self.client.call("container", "inspect", *ids, record=False)) if ids else []
@@ -114,7 +156,11 @@ class Engine:
             word.startswith("--entrypoint") for word in service.site.extra_args or ()
         ):
             found.append(Difference("flags", f"the entry point {ours}", f"the entry point {theirs}"))
-        return found + settings_differences(service, seen, _variables(config), added)
+        image_env = _variables(config)
+        if seen.asked_for is not None:  # any other variable is from a CDI spec or from podman's own settings
+            kept = {name: value for name, value in seen.env.items() if name in seen.asked_for}
+            seen = replace(seen, env=image_env | kept)
+        return found + settings_differences(service, seen, image_env, added)
 
     def job(
         self,
@@ -149,6 +195,9 @@ class Engine:
             if "@" in name:
                 self._images[name] = found
             return found
+        if kind == "container" and _HALF_REMOVED.search(said.output):
+            self.client.call("rm", "--force", name)
+            return None
         if _ABSENT.search(said.output):
             return None
         raise KilnError(self.client.failure(f"{kind} inspect", said))
@@ -186,17 +235,18 @@ def _observed(container: Json) -> Observed:
         for mount in container.get("Mounts") or ()
     }
     bindings = {
-        port: [
+        inner: [
             (item.get("HostIp") or "0.0.0.0", int(item["HostPort"]))
             for item in items or ()
             if str(item.get("HostPort")).isdigit()
         ]
-        for port, items in (container["HostConfig"].get("PortBindings") or {}).items()
+        for inner, items in (container["HostConfig"].get("PortBindings") or {}).items()
     }
-    served = bindings.get(f"{server_port(args)}/tcp")
+    port = server_port(server_flags(args, config.get("Labels") or {}))
+    served = bindings.get(f"{port}/tcp")
     published = [address for addresses in bindings.values() for address in addresses]
     if container["HostConfig"].get("NetworkMode") == "host":
-        served, published = None, [("0.0.0.0", server_port(args))] if _is_server(entrypoint, args) else []
+        served, published = None, [("0.0.0.0", port)] if _is_server(entrypoint, args) else []
     restarts = container.get("RestartCount", 0)
     ending = (
         "was killed for lack of memory"
@@ -204,8 +254,13 @@ def _observed(container: Json) -> Observed:
         else f"exited with status {state.get('ExitCode')}"
     )
     running = bool(state["Running"]) and not state.get("Restarting")
+    name, command = container["Name"].removeprefix("/"), " ".join(config.get("CreateCommand") or ())
+    # 143 is SIGTERM's. A runtime that still wants the server up shows it as restarting.
+    was_told = state.get("StoppedByUser") or (
+        state.get("ExitCode") in (0, 143) and not state.get("Restarting")
+    )
     return Observed(
-        name=container["Name"].removeprefix("/"),
+        name=name,
         running=running,
         restarts=restarts,
         image=container.get("ImageName") or config.get("Image", ""),
@@ -220,4 +275,11 @@ def _observed(container: Json) -> Observed:
         state="is running" if running else "has never run" if state.get("Status") == "created" else ending,
         entrypoint=(entrypoint,) if isinstance(entrypoint, str) else tuple(entrypoint),
         published=tuple(published),
+        id=container["Id"],
+        has_crashed=not (running or was_told),
+        is_halted=name.endswith(HALTED),
+        restart_policy=(container["HostConfig"].get("RestartPolicy") or {}).get("Name", ""),
+        asked_for=frozenset(re.findall(r"\w+", command.replace(" -e", " ")))
+        if re.search(r" (create|run) ", command) and not re.search("--env-(file|host)", command)
+        else None,
     )

@@ -1,6 +1,6 @@
 """`kiln status --live`: what runs, held against the ledger."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from kiln.deploy import identify, questions, render
@@ -9,7 +9,9 @@ from kiln.deploy.observed import Difference, Observed, fingerprint_differs
 from kiln.deploy.render import spec
 from kiln.errors import KilnError, UsageError
 from kiln.formats.oci import short
+from kiln.formats.schema import Json
 from kiln.release.ledger.channel import Channel
+from kiln.release.ledger.entries import StopEntry
 from kiln.release.ledger.site import Site
 
 
@@ -19,6 +21,9 @@ class Live:
     differences: list[Difference]
     weights: str | None  # how they were checked; None if they were not
     release: str | None  # the ledger's release that runs, if any
+    state: str  # running, stopped (on purpose), crashed, starting or absent
+    restarts: int  # of all replicas, since each was deployed
+    features: list[Json] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -40,23 +45,23 @@ def look(channel: Channel, site: Site, *, every_byte: bool = False) -> Live:
         )
         for seen in strangers
     ]
-    if not (ours and ours.running):
-        found.append(
-            Difference(
-                "container",
-                f"{service.name} running",
-                f"{ours.name} {ours.state}" if ours else "there is none",
-            )
-        )
-    seen = ours if ours and ours.running else next(iter(strangers), None)
+    servers = node.servers() or ([ours] if ours else [])
+    up, restarts = [each for each in servers if each.running], sum(each.restarts for each in servers)
+    down = [_how_it_ended(channel, each) for each in servers if not each.running]
+    for _, words in down if servers else [("", "there is none")]:
+        found.append(Difference("container", f"{service.name} running", words))
+    if up and len(servers) != node.replicas:
+        found.append(Difference("container", f"{node.replicas} replicas", f"{len(servers)} have started"))
+    state = down[0][0] if down else "running" if up else "absent"
+    seen = next(iter(up + strangers), None)
     if seen is None:
-        return Live(None, found, None, None)
-    settings = node.differences(service, seen)
-    found += settings + (_provenance(node, seen, is_explained=bool(settings)) if seen is ours else [])
-    python = partial(node.python_in, seen.name)
-    if fault := questions.server_fault(python, seen.args, "health", 0):
-        found.append(Difference("health", "a server that answers", fault))
-    checked = None
+        return Live(None, found, None, None, state, restarts)
+    settings = [each for server in up or [seen] for each in node.differences(service, server)]
+    found += settings + (_provenance(node, seen, is_explained=bool(settings)) + node.faults() if up else [])
+    features: list[Json] = []
+    for server in up or [seen]:
+        found += _behaviour(node, server, features)
+    python, found, checked = partial(node.python_in, seen.name), list(dict.fromkeys(found)), None
     if listing:
         try:
             # A change of one byte is in no sample, but it does move the file's time.
@@ -72,7 +77,47 @@ def look(channel: Channel, site: Site, *, every_byte: bool = False) -> Live:
             else "sizes, headers and samples, and all of any file written since the start"
         )
     running = identify.recognise(channel, node, seen) if settings else identify.Known(entry, service)
-    return Live(seen.name, found, checked, str(running.entry.image) if running else None)
+    return Live(
+        seen.name, found, checked, str(running.entry.image) if running else None, state, restarts, features
+    )
+
+
+def _how_it_ended(channel: Channel, seen: Observed) -> tuple[str, str]:
+    """The state of a server that does not run, and a sentence on it."""
+    if seen.is_halted:
+        stops = [line for line in channel.history if isinstance(line, StopEntry)]
+        who = [
+            f" by {line.by} at {line.time}{f': {line.reason}' if line.reason else ''}" for line in stops[-1:]
+        ]
+        return "stopped", f"it was stopped on purpose{''.join(who)}"
+    if seen.has_crashed:
+        return "crashed", f"{seen.name} has crashed: it {seen.state}"
+    if seen.state.startswith("exited"):
+        return "stopped", f"{seen.name} was stopped, but not by `kiln stop`: it {seen.state}"
+    return "starting", f"{seen.name} {seen.state}"
+
+
+def _behaviour(node: Node, seen: Observed, features: list[Json]) -> list[Difference]:
+    """What the server's own answers show. Its features are added to the list."""
+    python = partial(node.python_in, seen.name)
+    try:
+        if fault := questions.server_fault(python, seen.flags, "health", 0):
+            return [Difference("health", "a server that answers", fault)]
+        own = questions.features(python, seen.flags)
+        must_ask = node.service.is_exposed and not node.service.site.no_api_key
+        fault = questions.server_fault(python, seen.flags, "refusal", 10) if must_ask else None
+    except KilnError as error:
+        return [Difference("health", "a server that answers", str(error))]
+    features += own
+    return ([Difference("api key", "no --no-api-key", fault)] if fault else []) + [
+        Difference(
+            "features",
+            "a profile that asks for it",
+            f"{each['feature']} is inactive on rank {each['rank']} ({each['reason']})",
+        )
+        for each in own
+        if not each["active"]
+    ]
 
 
 def _provenance(node: Node, seen: Observed, *, is_explained: bool) -> list[Difference]:

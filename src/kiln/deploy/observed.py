@@ -1,6 +1,7 @@
 """A server as its runtime describes it, and how that differs from what was asked for."""
 
 import ipaddress
+import re
 import shlex
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,9 @@ from kiln.deploy.render import Service, spec
 from kiln.formats import flags, secrets
 
 # Container runtimes and their clients add these by themselves.
-_RUNTIMES_OWN = frozenset(("CONTAINER", "HOME", "HOSTNAME", "PATH", "TERM", "NVIDIA_VISIBLE_DEVICES"))
+_RUNTIMES_OWN = re.compile(r"CONTAINER|HOME|HOSTNAME|PATH|TERM|\w+_PROXY", re.IGNORECASE)
+# NVIDIA's toolkit also replaces the image's own. A container of an earlier kiln has no digest.
+_NOT_COMPARED = re.compile(rf"NVIDIA_\w+|{spec.DIGEST_VARIABLE}")
 
 
 @dataclass(frozen=True)
@@ -30,11 +33,22 @@ class Observed:
     state: str  # for a person
     entrypoint: tuple[str, ...] = ()
     published: tuple[tuple[str, int], ...] = ()  # every address of the host that it holds
+    id: str = ""
+    has_crashed: bool = False  # it is down, and nobody told it to stop
+    is_halted: bool = False  # by `kiln stop`
+    restart_policy: str = ""
+    asked_for: frozenset[str] | None = (
+        None  # the words of the command that made it, if the runtime keeps that
+    )
+
+    @property
+    def flags(self) -> flags.Flags:
+        return server_flags(self.args, self.labels)
 
     @property
     def port(self) -> int:
         """Where the server listens in its container."""
-        return server_port(self.args)
+        return server_port(self.flags)
 
 
 @dataclass(frozen=True)
@@ -47,9 +61,14 @@ class Difference:
         return f"{self.what}: {self.running}, where the ledger has {self.pinned}"
 
 
-def server_port(args: Sequence[str]) -> int:
+def server_flags(args: Sequence[str], labels: Mapping[str, str]) -> flags.Flags:
+    """A container's arguments, over what it says of its image's profile."""
+    return flags.effective(shlex.split(labels.get(spec.PROFILE_LABEL, "")), args)
+
+
+def server_port(given: flags.Flags) -> int:
     """Of any container, whose arguments may be no server's."""
-    port = str(flags.parse(args).get("port"))
+    port = str(given.get("port"))
     return int(port) if port.isdecimal() else spec.PORT
 
 
@@ -74,11 +93,9 @@ def settings_differences(
         )
     wanted = {**image_env, **service.launch.env}
     for name in sorted(wanted.keys() | seen.env.keys()):
-        is_runtimes = name not in wanted and (
-            name.upper() in _RUNTIMES_OWN or name.upper().endswith("_PROXY")
-        )
+        is_runtimes = name not in wanted and _RUNTIMES_OWN.fullmatch(name)
         is_sites = name not in service.launch.env and (
-            added is None or name in added or name == secrets.API_KEY
+            added is None or name in added or name in service.secret_names or _NOT_COMPARED.fullmatch(name)
         )
         if wanted.get(name) != seen.env.get(name) and not (is_runtimes or is_sites):
             found.append(Difference("environment", _variable(name, wanted), _variable(name, seen.env)))

@@ -39,10 +39,13 @@ class Scribe:
     reason: str
     began: float = field(default_factory=time.monotonic)
 
+    def pinned(self) -> Entry:
+        return ledger_file.read(self.path).get(self.entry.channel).pinned()
+
     def pin_has_moved(self) -> bool:
         # A ledger that is being merged or checked out says nothing.
         with suppress(KilnError, OSError):
-            return ledger_file.read(self.path).get(self.entry.channel).pinned().release != self.entry.release
+            return self.pinned().release != self.entry.release
         return False
 
     def deployed(self, seen: Observed, *, changed: bool) -> Outcome:
@@ -92,36 +95,15 @@ class Scribe:
                     settings,
                 )
                 book.add(line)
-                if not (
-                    back
-                    and outcome == FAILED
-                    and channel.current == entry
-                    and back.entry.release != entry.release
-                ):
+                if not (back and outcome == FAILED and channel.current == entry):
                     return False
-                reason = f"{entry.image.digest} did not come up: {fault}"
-                book.add(
-                    replace(
-                        back.entry,
-                        time=line.time,
-                        action="rollback",
-                        by=self.by,
-                        reason=reason,
-                        tag=None,
-                        deploy=False,
-                        unchecked=back.entry.registry_checks,
-                    )
-                )
-                book.add(
-                    replace(
-                        line,
-                        image=str(back.entry.image),
-                        outcome=DEPLOYED,
-                        fault=None,
-                        site=back.service.site.to_json(),
-                    )
-                )
-                return True
+                if moves := back.entry.release != entry.release:
+                    reason = f"{entry.image.digest} did not come up: {fault}"
+                    again = replace(back.entry, time=line.time, action="rollback", by=self.by, reason=reason)
+                    book.add(replace(again, tag=None, deploy=False, unchecked=back.entry.registry_checks))
+                image, settings = str(back.entry.image), back.service.site.to_json()
+                book.add(replace(line, image=image, outcome=DEPLOYED, fault=None, site=settings))
+                return moves
         except (KilnError, OSError) as error:
             note(f"warning: the ledger does not have this outcome: {error}")
             return False

@@ -82,6 +82,15 @@ class Server:
             pass
         return _fault(route, reply)
 
+    def refusal(self, seconds: float) -> str | None:
+        """Nothing if the server refuses a request that has no key. This one is too malformed to be run."""
+        self.key = None
+        status, _ = self.call("/v1/completions", seconds, {"prompt": None})
+        return None if status in (401, 403) else f"a request with no API key got HTTP {status}, and not 401"
+
+    def own_metrics(self, seconds: float) -> str:
+        return "\n".join(re.findall(r"^kiln_.*", self.call("/metrics", seconds)[1], re.M))
+
     def idle(self, seconds: float) -> str | None:
         """A server that finishes its own requests on SIGTERM need not be waited for."""
         if _drains_itself():
@@ -111,7 +120,7 @@ def _fault(route: str, reply: tuple[int, str]) -> str:
 
 
 def answer(question: str, seconds: float, server: dict[str, Any]) -> dict[str, str | None]:
-    return {"fault": getattr(Server(**server), question)(seconds)}
+    return {"answer": getattr(Server(**server), question)(seconds)}
 
 
 if __name__ == "__main__":

@@ -20,30 +20,67 @@ Python = Callable[[list[str], float | None], Said]
 _PROBE = Path(__file__).with_name("probe.py")
 _CLIENT_SECONDS = 60
 _QUICK_SECONDS = 1800
+_FEATURE = re.compile(r"^kiln_feature_active\{(.*)\} (\S+)$", re.MULTILINE)
+_LABEL = re.compile(r'(\w+)=("(?:[^"\\]|\\.)*")')
+_VARIABLES = """import json, os, sys
+print("kiln-answer", json.dumps({name: os.getenv(name) for name in json.loads(sys.argv[1])}))"""
 
 
-def _ask(python: Python, program: Path, question: Json, seconds: float | None) -> Json:
-    said = python(["-I", "-c", program.read_text(), json.dumps(question)], seconds)
+def _ask(python: Python, program: str, question: object, seconds: float | None) -> Json:
+    """Raises KilnError if the program could not be run, which says nothing of the server."""
+    said = python(["-I", "-c", program, json.dumps(question)], seconds)
     if not (said.ok and (line := re.search(r"^kiln-answer (\{.*)$", said.output, re.MULTILINE))):
-        return {"fault": mask(f"python3 in the container {said.describe()}")}
+        raise KilnError(mask(f"python3 in the container {said.describe()}"))
     answer: Json = json.loads(line[1])
     return answer
 
 
-def server_fault(python: Python, args: Sequence[str], question: str, seconds: float) -> str | None:
-    """Why the server with these arguments does not have `health`, make a `completion`, or fall `idle`."""
-    given = flags.parse(args)
+def _probe(python: Python, given: flags.Flags, question: str, seconds: float) -> str | None:
     certificate, keys = given.get("ssl-certfile"), given.get("api-key")
     mutual = certificate and given.number("ssl-cert-reqs", 0) == 2
     server = {
-        "port": server_port(args),
+        "port": server_port(given),
         "tls": bool(certificate),
         "certificate": [certificate, given.get("ssl-keyfile", "")] if mutual else None,
         "key": keys[0] if isinstance(keys, list) else keys,
     }
     asked = {"question": question, "seconds": seconds, "server": server}
-    fault: str | None = _ask(python, _PROBE, asked, seconds + _CLIENT_SECONDS)["fault"]
+    answer: str | None = _ask(python, _PROBE.read_text(), asked, seconds + _CLIENT_SECONDS)["answer"]
+    return answer
+
+
+def server_fault(python: Python, given: flags.Flags, question: str, seconds: float) -> str | None:
+    """Why the server does not have `health`, make a `completion`, give a `refusal`, or fall `idle`."""
+    fault = _probe(python, given, question, seconds)
     return fault and mask(fault)
+
+
+def asks_for_key(python: Python, given: flags.Flags) -> bool:
+    """False also for a server that cannot be asked, such as one with no Python."""
+    try:
+        return not server_fault(python, given, "refusal", 5)
+    except KilnError:
+        return False
+
+
+def features(python: Python, given: flags.Flags) -> list[Json]:
+    """Each feature of the profile on each rank. An image that does not export them has none."""
+    found = []
+    for labels, value in _FEATURE.findall(_probe(python, given, "own_metrics", 10) or ""):
+        named = {name: json.loads(text, strict=False) for name, text in _LABEL.findall(labels)}
+        found.append(
+            {
+                **{key: named.get(key, "") for key in ("feature", "rank", "reason")},
+                "active": float(value) == 1,
+            }
+        )
+    return found
+
+
+def variables(python: Python, names: Sequence[str]) -> dict[str, str]:
+    """The values that the container has for these."""
+    found = _ask(python, _VARIABLES, list(names), _CLIENT_SECONDS)
+    return {name: value for name, value in found.items() if value is not None}
 
 
 def weight_faults(
@@ -57,7 +94,12 @@ def weight_faults(
         "changed_since": changed_since,
     }
     unbounded = every_byte or changed_since is not None
-    answer = _ask(python, Path(survey.__file__), question, None if unbounded else _QUICK_SECONDS)
+    try:
+        answer = _ask(
+            python, Path(survey.__file__).read_text(), question, None if unbounded else _QUICK_SECONDS
+        )
+    except KilnError as error:
+        answer = {"fault": str(error)}
     if "fault" in answer:
         raise KilnError(f"cannot look at the weights: {answer['fault']}")
     found: dict[str, Json] = answer["files"]

@@ -1,12 +1,11 @@
 """`kiln deploy`: from whatever runs to the pinned release answering requests, or else back again."""
 
-import hashlib
 import shlex
-import tempfile
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 
-from kiln.deploy import detached, identify, outcomes, questions, render
+from kiln.deploy import detached, identify, keys, lock, outcomes, questions, render
 from kiln.deploy.nodes import Node, node_for
 from kiln.deploy.observed import Observed, fingerprint_differs
 from kiln.deploy.outcomes import Outcome
@@ -19,7 +18,6 @@ from kiln.release.ledger import ledger_file, site
 from kiln.release.ledger.channel import Channel
 from kiln.release.ledger.entries import Entry, author
 from kiln.release.weights.listing import summary
-from kiln.system import locks
 from kiln.system.progress import note
 
 
@@ -33,6 +31,8 @@ class Options:
     restart: bool = False
     reason: str = ""
     by: str | None = None
+    is_rollback: bool = False
+    names_release: bool = False  # the user said which release to return to, so no ledger is too old for it
 
 
 class Rollout:
@@ -49,11 +49,27 @@ class Rollout:
 
     def check(self, channel: Channel, entry: Entry) -> None:
         """Get the image, and refuse now what would fail later. No server is touched."""
-        self._check(channel, entry, self._node(channel, entry))
+        node = self._node(channel, entry)
+        self._require_fresh(channel, node.lock_store().read()[1], node.serving())
+        self._check(channel, entry, node)
+
+    def _require_fresh(self, channel: Channel, state: lock.State, old: Observed | None) -> None:
+        """A copy of the ledger that lacks a move could bring back a release that has been withdrawn."""
+        options, started = self._options, old.labels.get("kiln.pinned-at") if old else None
+        unknown = [state.pin.partition(" ")[0]] if state.pin not in ("", *_identities(channel)) else []
+        unknown += [started] if started and all(started != entry.time for entry in channel.releases) else []
+        if unknown and not (options.replace or options.names_release):
+            name = render.service(channel).name
+            raise KilnError(
+                f"{self._path} is out of date: {channel.name} was deployed from a ledger with a move at "
+                f"{unknown[0]}, which this one lacks. Pull or merge that ledger, or add --replace {name} "
+                "to go by this one. No server was touched"
+            )
 
     def _check(self, channel: Channel, entry: Entry, node: Node) -> None:
         options, service = self._options, node.service
         node.require_room(options.replace)
+        render.rendered(service)  # which refuses settings that do not fit this release
         if service.fingerprint in self._checked:
             return
         listing = channel.listing(entry)
@@ -78,29 +94,50 @@ class Rollout:
         self._checked.add(service.fingerprint)
 
     def run(self) -> Outcome:
-        channel = ledger_file.read(self._path).channel(self._name)
-        service = self._node(channel, channel.pinned()).service
-        place = hashlib.sha256(f"{service.site.host} {service.site.namespace}".encode()).hexdigest()[:8]
-        lock = Path(tempfile.gettempdir(), f"{service.name}.{place}.deploying")
-        with locks.held(lock, f"deploying {self._name}", timeout=None):
-            try:
-                return self._attempt()
-            except detached.WorkerLost:
-                note("the process that switches servers was killed; carrying on")
-                return self._attempt()
+        channel = _undisputed(ledger_file.read(self._path).channel(self._name))
+        entry, options = channel.pinned(), self._options
+        self.check(channel, entry)  # before the lock, so that nobody waits for a pull
 
-    def _attempt(self) -> Outcome:
-        channel, options = ledger_file.read(self._path).get(self._name), self._options
-        if channel.dispute:
-            raise KilnError(f"kiln will not guess which release to deploy: {channel.dispute}")
-        entry = channel.pinned()
+        def overtakes(state: lock.State) -> bool:
+            """A rollback waits for nobody but its like, and no deploy waits for one of an earlier pin."""
+            return state.target != entry.identity and (
+                options.is_rollback or state.target in _identities(channel)
+            )
+
+        store, command = (
+            self._node(channel, entry).lock_store(),
+            "rollback" if options.is_rollback else "deploy",
+        )
+        try:
+            with lock.held(store, command, target=entry.identity, overtakes=overtakes) as held:
+                try:
+                    return self._attempt(held)
+                except detached.WorkerLost:
+                    note("the process that switches servers was killed; carrying on")
+                    return self._attempt(held)
+        except lock.Overtaken as reason:
+            raise KilnError(f"the {command} stopped, as {reason}") from None
+
+    def _attempt(self, held: lock.Lock) -> Outcome:
+        channel, options = _undisputed(ledger_file.read(self._path).get(self._name)), self._options
+        entry, state = channel.pinned(), held.require()
         node = self._node(channel, entry)
+        node.guard(held)
         self._check(channel, entry, node)
         if unstored := [key for key, value in options.flags.items() if value != getattr(channel.site, key)]:
             note(f"{', '.join(map(site.flag, unstored))}: for this run only; `kiln site` stores settings")
+        stranger = (
+            next((seen for seen in node.strangers() if seen.name == options.replace), None)
+            if options.replace
+            else None
+        )
+        old = node.serving()
+        self._require_fresh(channel, state, old)
+        key = keys.decide(node, stranger or old, is_rollback=options.is_rollback)
         if options.replace:
             node.take_over(options.replace)
-        old, service = node.serving(), node.service
+            old = node.serving()
+        service = node.service
         is_new = bool(old and not fingerprint_differs(service, old) and not node.differences(service, old))
         previous = identify.recognise(channel, node, old, roughly=True) if old else None
         recorded = any(
@@ -117,21 +154,31 @@ class Rollout:
             )
         if old and not entry.weights and old.model_volume == service.model_volume:
             _doubt_the_revision(old, service)
-        switch = Switch(
-            node,
-            channel,
-            previous,
-            outcomes.Scribe(self._path, entry, service, options.by or author(), options.reason),
-        )
-        if old and old.running and is_new and not options.restart:
-            if not on_trial:
-                return switch.confirm(old)
-            return Outcome(**detached.run(lambda interrupted: asdict(switch.finish(interrupted))))
-        try:
-            node.stage(old)
-        except ServerFailure as failure:
-            raise KilnError(f"{failure}\nNo server was touched") from None
-        return Outcome(**detached.run(lambda interrupted: asdict(switch.replace(old, interrupted))))
+        scribe = outcomes.Scribe(self._path, entry, service, options.by or author(), options.reason)
+        switch = Switch(node, held, channel, previous, scribe, key.must_ask)
+        stays = bool(old and old.running and is_new and old.id != state.stopping and not options.restart)
+        if stays and key.changed:
+            note(f"{', '.join(key.changed)} has changed, which takes a restart")
+        elif stays and old and not on_trial:
+            return switch.confirm(old)
+        if begin := bool(key.changed or not stays):
+            try:
+                node.stage(old)
+            except ServerFailure as failure:
+                raise KilnError(f"{failure}\nNo server was touched") from None
+        # A rollback does not wait for a quiet moment. kiln's images finish their requests as they stop.
+        run = partial(switch.run, old, begin=begin, drain=not options.is_rollback)
+        return Outcome(**detached.run(lambda interrupted: asdict(run(interrupted))))
+
+
+def _undisputed(channel: Channel) -> Channel:
+    if channel.dispute:
+        raise KilnError(f"kiln will not guess which release to deploy: {channel.dispute}")
+    return channel
+
+
+def _identities(channel: Channel) -> list[str]:
+    return [entry.identity for entry in channel.releases]
 
 
 def _doubt_the_revision(old: Observed, service: render.Service) -> None:

@@ -4,15 +4,18 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
+from typing import TypeVar
 
 from kiln.deploy import identify, questions
 from kiln.deploy.identify import Known
+from kiln.deploy.lock import Lock, Overtaken
 from kiln.deploy.nodes import Node
 from kiln.deploy.observed import Observed
 from kiln.deploy.outcomes import Outcome, Scribe
-from kiln.deploy.waiting import ServerFailure
+from kiln.deploy.waiting import ServerFailure, polling
 from kiln.errors import KilnError
 from kiln.formats import stopping
 from kiln.formats.secrets import mask
@@ -21,14 +24,17 @@ from kiln.release.ledger.entries import FAILED, INTERRUPTED
 from kiln.system.progress import note, say
 from kiln.system.text import duration
 
-# A question to the server lasts this long, and Ctrl-C is noticed between two.
+# A question to the server lasts this long, and then the runtime is asked whether it still runs.
 _SLICE_SECONDS, _LONGEST_SLICE = 2, 10
 _COMPLETION_SECONDS = 300
 _REPORT_SECONDS = 60
 _LOG_LINES = 20
 _DRAIN_SECONDS = stopping.STOP_SECONDS
-# A client that fails once, as over a poor link, is no reason to give up a model that is half loaded.
-_SILENT_SECONDS = 60
+# How long the link to the runtime may be down. Without it there is no way back either.
+_SILENT_SECONDS = 600
+_TRIES = 3
+
+_T = TypeVar("_T")
 
 
 class _TurnBack(Exception):
@@ -36,114 +42,187 @@ class _TurnBack(Exception):
 
 
 class Switch:
-    def __init__(self, node: Node, channel: Channel, previous: Known | None, scribe: Scribe) -> None:
-        self._node, self._channel, self._previous, self._scribe = node, channel, previous, scribe
+    def __init__(
+        self,
+        node: Node,
+        lock: Lock,
+        channel: Channel,
+        previous: Known | None,
+        scribe: Scribe,
+        must_ask_key: bool,
+    ) -> None:
+        self._node, self._lock, self._channel = node, lock, channel
+        self._previous, self._scribe, self._must_ask_key = previous, scribe, must_ask_key
+        self._interrupted = threading.Event()
 
     def confirm(self, seen: Observed) -> Outcome:
         """The release runs already."""
         note(f"{seen.name} is this release already; asking it for a completion")
+        self._node.maintain()
         try:
-            self._answering(self._node.serving, self._watch, restarts=seen.restarts)
+            self._answering(self._node.servers, is_fresh=False, with_key=self._must_ask_key)
         except (ServerFailure, _TurnBack) as failure:
             raise KilnError(
                 f"{seen.name} is the pinned release, but {failure}; --restart starts it afresh"
             ) from None
-        return self._scribe.deployed(seen, changed=False)
+        return self._noted(self._scribe.deployed(seen, changed=False))
 
-    def replace(self, old: Observed | None, interrupted: threading.Event) -> Outcome:
-        if old and old.running:
-            self._drain(old, interrupted)
+    def run(self, old: Observed | None, interrupted: threading.Event, *, begin: bool, drain: bool) -> Outcome:
+        """Without `begin`, a killed run has started the new server already."""
+        self._interrupted = interrupted
         try:
-            self._watch(interrupted)
+            if begin:
+                self._let_go(old, drain)
+            return self._noted(self._finish(begin))
+        except Overtaken as reason:
+            return self._scribe.returned(INTERRUPTED, str(reason), None, "that command decides what serves")
+
+    def _let_go(self, old: Observed | None, drain: bool) -> None:
+        try:
+            if old and old.running and drain:
+                self._drain(old)
+            self._watch()
         except _TurnBack as reason:
             raise KilnError(f"the deploy stopped, as {reason}; no server was touched") from None
-        return self.finish(interrupted, begin=True)
+        self._patiently(
+            partial(self._lock.note, pin=self._scribe.entry.identity, stopping=old.id if old else "")
+        )
 
-    def finish(self, interrupted: threading.Event, *, begin: bool = False) -> Outcome:
+    def _finish(self, begin: bool) -> Outcome:
         node, previous = self._node, self._previous
         try:
             if begin:
                 note(f"switching to {node.service.image}")
-                node.switch()
-            seen = self._answering(node.starting, partial(self._watch, interrupted))
-            if found := [each for each in node.differences(node.service, seen) if each.what == "digest"]:
+                self._patiently(node.switch)
+            seen = self._answering(node.starting, is_fresh=True, with_key=self._must_ask_key)
+            differences = self._patiently(partial(node.differences, node.service, seen))
+            if found := [each for each in differences if each.what == "digest"]:
                 raise ServerFailure(f"it runs another image ({found[0]})")
+        except Overtaken:
+            raise
         except _TurnBack as reason:
             return self._turn_back(INTERRUPTED, str(reason))
         except Exception as failure:  # whatever it was, the site needs a server
             return self._turn_back(FAILED, mask(str(failure)))
         try:
-            node.settle(previous.service if previous else None)
+            self._patiently(partial(node.settle, previous.service if previous else None))
         except (KilnError, ServerFailure) as error:
             note(f"warning: the release serves, but the previous one was not put aside: {error}")
         return self._scribe.deployed(seen, changed=True)
 
-    def _watch(self, interrupted: threading.Event | None = None) -> None:
-        if interrupted and interrupted.is_set():
+    def _noted(self, outcome: Outcome) -> Outcome:
+        """Tell the runtime which line of the ledger it has seen, so that an older copy can be known."""
+        with suppress(KilnError, OSError, Overtaken):
+            self._lock.note(pin=self._scribe.pinned().identity)
+        return outcome
+
+    def _patiently(self, step: Callable[[], _T]) -> _T:
+        """Every step can be repeated. A failure counts only if the runtime can be reached right after it."""
+        failures, told = 0, False
+        for _ in polling(_SILENT_SECONDS):
+            with suppress(KilnError):
+                return step()
+            try:
+                self._lock.require()
+                failures += 1
+            except KilnError as error:
+                if not told:
+                    note(f"waiting up to {_SILENT_SECONDS} s for the runtime: {error}")
+                told = True
+            if failures == _TRIES - 1:
+                break
+        return step()
+
+    def _watch(self) -> None:
+        if self._interrupted.is_set():
             raise _TurnBack("it was interrupted")
         if self._scribe.pin_has_moved():
             raise _TurnBack("the channel was moved meanwhile")
 
-    def _drain(self, old: Observed, interrupted: threading.Event) -> None:
+    def _ask(self, seen: Observed, question: str, seconds: float) -> str | None:
+        """The server's fault, if any. A server that hangs must not keep Ctrl-C or a rollback waiting."""
+        answer: Future[str | None] = Future()
+
+        def ask() -> None:
+            try:
+                python = partial(self._node.python_in, seen.name)
+                answer.set_result(questions.server_fault(python, seen.flags, question, seconds))
+            except Exception as error:
+                answer.set_exception(error)
+
+        threading.Thread(target=ask, daemon=True).start()
+        while not wait([answer], 1).done:
+            self._watch()
+        return answer.result()
+
+    def _drain(self, old: Observed) -> None:
         """The server goes on taking requests meanwhile, so this is no time without service."""
-        python, deadline = partial(self._node.python_in, old.name), time.monotonic() + _DRAIN_SECONDS
-        told = False
-        while fault := questions.server_fault(python, old.args, "idle", _SLICE_SECONDS if told else 0):
-            if interrupted.is_set():
-                return
-            if not fault.endswith("in flight") or time.monotonic() > deadline:
-                note(f"stopping {old.name} without waiting for its requests: {fault}")
-                return
-            if not told:
-                note(f"waiting up to {_DRAIN_SECONDS} s for the requests of {old.name}: {fault}")
+        deadline, told = time.monotonic() + _DRAIN_SECONDS, False
+        with suppress(KilnError):  # it cannot be asked, and so cannot be waited for
+            while fault := self._patiently(partial(self._ask, old, "idle", _SLICE_SECONDS if told else 0)):
+                if time.monotonic() > deadline:
+                    note(f"stopping {old.name} without waiting for its requests: {fault}")
+                    return
+                if not told:
+                    note(f"waiting up to {_DRAIN_SECONDS} s for the requests of {old.name}: {fault}")
                 told = True
 
-    def _answering(
-        self, find: Callable[[], Observed | None], watch: Callable[[], None], restarts: int | None = 0
-    ) -> Observed:
-        """Wait for health and one completion. `restarts` are those that it has had; None if not known."""
-        began = heard = told = time.monotonic()
+    def _answering(self, find: Callable[[], list[Observed]], *, is_fresh: bool, with_key: bool) -> Observed:
+        """Wait for health and one completion from each replica. One that `is_fresh` has never restarted."""
+        began = told = time.monotonic()
         limit, fault = self._node.service.load_seconds, "it has not been started"
+        restarts: dict[str, int] = {}
+        answered: set[str] = set()
         while (now := time.monotonic()) - began < limit:
-            watch()
-            try:
-                seen, heard = find(), now
-            except KilnError:
-                if now - heard > _SILENT_SECONDS:
-                    raise
-                seen = None
-            if seen:
-                restarts = seen.restarts if restarts is None else restarts
-                if not seen.running or seen.restarts > restarts:
+            self._watch()
+            self._patiently(self._lock.require)
+            servers = self._patiently(find)
+            for seen in servers:
+                if not seen.running or seen.restarts > restarts.setdefault(
+                    seen.name, 0 if is_fresh else seen.restarts
+                ):
                     raise ServerFailure(f"it {'exited' if seen.running else seen.state} while starting")
-                ask = partial(questions.server_fault, partial(self._node.python_in, seen.name), seen.args)
-                seconds = min(_SLICE_SECONDS + (now - began) / 20, _LONGEST_SLICE)
-                if not (fault := ask("health", seconds) or ""):
-                    if refusal := ask("completion", min(_COMPLETION_SECONDS, limit)):
-                        raise ServerFailure(f"it is healthy, yet {refusal}")
-                    return seen
+                if seen.name not in answered:
+                    seconds = min(_SLICE_SECONDS + (now - began) / 20, _LONGEST_SLICE)
+                    if not (fault := self._unreadiness(seen, seconds, with_key) or ""):
+                        answered.add(seen.name)
+                        began = time.monotonic()
+            if sum(seen.name in answered for seen in servers) >= self._node.replicas:
+                return servers[-1]
             if now - told > _REPORT_SECONDS:
-                note(f"still waiting after {duration(now - began)}: {fault}")
+                note(f"still waiting after {duration(now - began)}: {fault or 'for the next replica'}")
                 told = now
             time.sleep(0.3)
-        raise ServerFailure(f"it was not healthy within {limit} s: {fault}")
+        raise ServerFailure(f"it was not healthy within {limit} s: {fault or 'a replica never started'}")
+
+    def _unreadiness(self, seen: Observed, seconds: float, with_key: bool) -> str | None:
+        try:
+            if fault := self._ask(seen, "health", seconds):
+                return fault
+            fault = self._ask(seen, "completion", min(_COMPLETION_SECONDS, self._node.service.load_seconds))
+            if with_key and not fault:
+                fault = self._ask(seen, "refusal", _LONGEST_SLICE)
+            if fault:
+                raise ServerFailure(f"it is healthy, yet {fault}")
+        except KilnError as error:  # the link has dropped, or the container has just exited
+            return str(error)
+        return None
 
     def _turn_back(self, outcome: str, fault: str) -> Outcome:
         node, previous = self._node, self._previous
+        self._patiently(self._lock.require)
+        self._interrupted = threading.Event()  # a second Ctrl-C must not stop the way back
         with suppress(KilnError, OSError):
             if outcome == FAILED and (log := mask(node.log()).strip()):
                 _keep_log(node.service.name, log)
         note(f"{fault}; bringing the old release back")
         try:
-            if not node.bring_back(previous.service if previous else None):
+            if not self._patiently(partial(node.bring_back, previous.service if previous else None)):
                 return self._scribe.lost(outcome, fault, "there is no old release to bring back")
-            if self._scribe.pin_has_moved():  # whoever moved it is waiting for the lock
-                return self._scribe.returned(outcome, fault, None, "the old release is starting again")
-            seen = self._answering(
-                partial(node.starting, old=True), partial(self._watch, None), restarts=None
-            )
-            previous = identify.recognise(self._channel, node, seen)
-        except _TurnBack:
+            self._patiently(partial(self._lock.note, stopping=""))
+            seen = self._answering(partial(node.starting, old=True), is_fresh=False, with_key=False)
+            previous = self._patiently(partial(identify.recognise, self._channel, node, seen))
+        except _TurnBack:  # whoever moved the channel will deploy it
             return self._scribe.returned(outcome, fault, None, "the old release is starting again")
         except (KilnError, ServerFailure) as failure:
             return self._scribe.lost(

@@ -1,4 +1,4 @@
-"""A real Kubernetes API server and its etcd, on loopback. There are no nodes, so nothing is ever run."""
+"""A real Kubernetes API server and its etcd, on loopback. node/cluster.py adds a node."""
 
 import http.client
 import json
@@ -50,8 +50,9 @@ def api_server(folder):
         ),
         "service-account-issuer": "kiln-test",
         "token-auth-file": folder / "tokens.csv",
-        # The controller that would create the default service account is not running.
-        "disable-admission-plugins": "ServiceAccount",
+        # The controller that would create the default service account is not running, nor the one that
+        # would take a new node's taint off.
+        "disable-admission-plugins": "ServiceAccount,TaintNodesByCondition",
     }
 
     cluster = {"server": f"https://127.0.0.1:{port}", "certificate-authority": str(certificate)}
@@ -82,19 +83,3 @@ def api_server(folder):
             assert time.monotonic() < deadline, (folder / "kube-apiserver.log").read_text()[-3000:]
             time.sleep(0.2)
         yield call
-
-
-@contextmanager
-def controllers(folder):
-    """Kubernetes' own controllers, which turn a Deployment into pods, for the API server in this folder."""
-    command = [tools.installed("kube-apiserver").with_name("kube-controller-manager")]
-    command += [f"--kubeconfig={folder / 'kubeconfig'}", "--secure-port=0", "--leader-elect=false"]
-    command += ["--controllers=deployment-controller,replicaset-controller"]
-    with (
-        (folder / "controllers.log").open("w") as log,
-        subprocess.Popen(command, stdout=log, stderr=log) as process,
-    ):
-        try:
-            yield
-        finally:
-            process.kill()

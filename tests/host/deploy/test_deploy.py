@@ -3,7 +3,7 @@
 import json
 import shlex
 
-from tests.host.deploy.node import finish
+from tests.host.deploy.node import SETTLED, finish
 from tests.host.deploy.node.fixtures import *  # noqa: F403
 from tests.host.support.registry import make_certificate
 from tests.support import oci
@@ -61,12 +61,12 @@ def test_a_broken_release_is_undone_and_a_rollback_needs_no_registry(node):
     assert node.serving() == "C"
 
     node.registry.stop()
-    node.podman("image", "prune", "--all", "--force")
+    node.podman("system", "prune", "--all", "--force", "--volumes")
     assert "--offline" in refused("rollback", "prod", "--deploy")
     rolled = report("rollback", "prod", "--offline", "--deploy")
     assert (rolled["image"], rolled["unchecked"]) == (a, ["blobs", "record"])
     assert (node.serving(), placement(node)) == ("A", place)
-    assert node.containers() == {"kiln-prod": "running", "kiln-prod.previous": "exited"}
+    assert node.containers() == SETTLED
     assert differences() == []
 
 

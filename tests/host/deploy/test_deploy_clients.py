@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from kiln.build.setup import tools
-from tests.host.deploy.node import LIMITS
+from tests.host.deploy.node import LIMITS, finish
 from tests.host.deploy.node.fixtures import *  # noqa: F403
-from tests.support.commands import kiln, refused, report
+from tests.support.commands import attempt, kiln, refused, report
 
 KIT_STEPS = """
     kiln() { "$PYTHON" -S kit/kiln "$@"; }
@@ -42,13 +42,21 @@ def test_another_hosts_engine_deploys_undoes_and_rolls_back(node, runtime, monke
     (node.folder / "patch.json").write_text(json.dumps({"services": {"vllm": own}}))
     words = ["--network=slirp4netns", "--env=SITES_OWN=1", *(f"--ulimit={limit}" for limit in limits)]
     more = f"--extra-args={shlex.join(words)}" if runtime == "docker" else f"--patch={node.folder}/patch.json"
+    monkeypatch.setenv("COMPOSE_PROJECT_NAME", "another")
     with node.docker_api() as url:
         node.store_site("--host", url, more, runtime=runtime)
         a = node.release("A", "--weights", node.model, "--env", "NOTE=$HOME ${X:-y}")
-        kiln("deploy", "prod")
+        assert "no API key" in refused("deploy", "prod", "--bind=0.0.0.0")
+        for key in ("first", "sec$ond"):
+            monkeypatch.setenv("VLLM_API_KEY", key)
+            kiln("deploy", "prod")
+            assert node.takes(None, "first", "sec$ond") == [key]
+        assert "another" not in node.podman("inspect", "--format={{.Config.Labels}}", "kiln-prod")
 
         node.release("B", flags="--no-such-flag")
+        monkeypatch.setenv("VLLM_API_KEY", "never-served")
         assert "invalid argument: --no-such-flag" in refused("deploy", "prod")
+        monkeypatch.delenv("VLLM_API_KEY")
         assert (node.serving(), report("status", "prod", "--live")["image"]) == ("A", a)
 
         kiln("export", node.layout("C"), node.folder / "C.tar")
@@ -57,10 +65,19 @@ def test_another_hosts_engine_deploys_undoes_and_rolls_back(node, runtime, monke
         assert node.serving() == "C"
 
         node.registry.stop()
-        node.podman("image", "prune", "--all", "--force")
+        node.podman("system", "prune", "--all", "--force")
         kiln("rollback", "prod", "--offline", "--deploy")
         assert node.serving() == "A"
         assert report("status", "prod", "--live")["live"]["differences"] == []
+
+        kiln("stop", "prod")
+        assert (node.serving(), "stopped on purpose" in attempt("status", "prod", "--live").out) == (
+            None,
+            True,
+        )
+        assert "llama" in finish(node.launch("logs", "prod", PATH=os.environ["PATH"]))[1]
+        kiln("deploy", "prod", "--offline")
+        assert node.takes(None, "never-served", "sec$ond") == ["sec$ond"]
 
 
 def test_a_kit_deploys_bundles_and_rolls_back_with_no_registry(node):
@@ -72,7 +89,7 @@ def test_a_kit_deploys_bundles_and_rolls_back_with_no_registry(node):
     bare = {name: value for name, value in node.environment.items() if name != "PYTHONPATH"}
     bare |= dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY"), "http://127.0.0.1:1")
     bare |= {
-        "PATH": "/usr/sbin:/usr/bin:/bin",
+        "PATH": f"{node.folder}/bin:/usr/sbin:/usr/bin:/bin",
         "HOME": str(node.folder),
         "PYTHON": str(Path(sys.executable).resolve()),
     }

@@ -1,18 +1,16 @@
 """A deploy that is killed, interrupted or overtaken leaves a server running, or can simply be repeated."""
 
 import os
-import shutil
 import signal
 
 import pytest
 
-from tests.host.deploy.node import finish, wait_for
+from tests.host.deploy.node import SETTLED, finish, wait_for
 from tests.host.deploy.node.fixtures import *  # noqa: F403
 from tests.support.commands import kiln, refused, report
 
 # podman itself, except that kiln is killed just after the call that matches.
-TRIPWIRE = """#!/bin/sh
-{podman} "$@"
+TRIPWIRE = """$PODMAN "$@"
 status=$?
 case "$*" in $(cat {folder}/trip 2> /dev/null))
     rm {folder}/trip
@@ -21,7 +19,14 @@ case "$*" in $(cat {folder}/trip 2> /dev/null))
 esac
 exit $status
 """
-STAGES = ["run *", "create *", "stop * kiln-prod", "start *", "rename kiln-prod *", "rename kiln-prod.next *"]
+STAGES = [
+    "run *",
+    "create *",
+    "stop * kiln-prod",
+    "start *",
+    "rm --force kiln-prod",
+    "rename kiln-prod.next *",
+]
 # It listens on another port than kiln asks, so it is never healthy and never exits.
 HANGS = "--port 8001"
 
@@ -30,9 +35,7 @@ HANGS = "--port 8001"
 def killed_at(node):
     folder = node.folder / "tripwire"
     folder.mkdir()
-    (folder / "podman").write_text(TRIPWIRE.format(podman=shutil.which("podman"), folder=folder))
-    (folder / "podman").chmod(0o755)
-    node.environment["PATH"] = f"{folder}:{os.environ['PATH']}"
+    node.wrap_podman(TRIPWIRE.format(folder=folder))
 
     def run(stage, *words, victims=("command", "worker")):
         for name in ("command", "worker"):
@@ -61,7 +64,7 @@ def test_after_kill_9_at_any_stage_the_same_rollback_goes_one_release_back(node,
         assert killed_at(stage, "rollback", "prod", "--deploy") == -signal.SIGKILL
         kiln("rollback", "prod", "--deploy")
         assert (node.serving(), report("status", "prod")["arm"]) == (f"r{number}", f"r{number}"), stage
-        assert node.containers() == {"kiln-prod": "running", "kiln-prod.previous": "exited"}, stage
+        assert node.containers() == SETTLED, stage
     assert outcomes() == ["deployed"] * (len(STAGES) + 1)
 
 
@@ -98,7 +101,7 @@ def test_a_release_that_hangs_gives_way_to_ctrl_c_and_to_a_rollback(node):
 
     process = hanging_deploy()
     kiln("rollback", "prod", "--deploy")
-    assert "the channel was moved" in finish(process)[1]
+    assert finish(process)[0] == 1
     assert (node.serving(), report("status", "prod")["arm"]) == ("A", "A")
     assert outcomes() == ["deployed", "interrupted", "interrupted", "deployed"]
 

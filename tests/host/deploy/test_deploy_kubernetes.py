@@ -1,93 +1,195 @@
-"""kubectl, a real API server under the `restricted` Pod Security level, and the Deployment controller."""
+"""kubectl against a real cluster of one node, under the `restricted` Pod Security level."""
 
+import http.client
 import json
 import os
-import subprocess
+import re
+import ssl
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
 
 from kiln.build.setup import tools
-from tests.host.deploy.kubernetes import api_server, controllers
-from tests.host.deploy.node import wait_for
-from tests.host.deploy.node.fixtures import *  # noqa: F403
-from tests.host.deploy.node.kubelet import KUBECTL, kubelet
+from tests.host.deploy.node import LONG, cluster, finish, machine, wait_for
+from tests.host.deploy.node.fixtures import node_for_tests
+from tests.host.support.registry import make_certificate
 from tests.support.commands import attempt, kiln, refused, report
 
-RESTRICTED = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}
 SITE = [
-    *("--format=kubernetes", "--namespace=glm", "--model-volume=weights", "--cache-volume=kernels"),
-    *("--runtime-class=nvidia", "--node-selector=gpu=h200", "--cpu=32", "--memory=256Gi", "--any-user"),
+    *("--format=kubernetes", "--namespace=glm", "--model-volume=weights", "--runtime-class=nvidia"),
+    *("--node-selector=gpu=h200", "--gpus=1", "--cpu=100m", "--memory=64Mi", "--load-timeout=120"),
 ]
-OWN = {
-    "priorityClassName": "system-node-critical",
-    "containers": [{"name": "vllm", "env": [{"name": "OWN", "value": "1"}]}],
+# kiln's own probes, with less patience.
+HASTE = {
+    "startupProbe": {"periodSeconds": 2, "failureThreshold": 60},
+    "readinessProbe": {"periodSeconds": 1},
+    "livenessProbe": {"periodSeconds": 4, "failureThreshold": 2},
 }
+MANUAL = (Path(__file__).parents[3] / "docs/deploying.md").read_text()
 
 
-def test_a_restricted_namespace_deploys_undoes_and_rolls_back(node, monkeypatch):
-    folder = node.folder / "cluster"
-    folder.mkdir()
-    (folder / "kubectl").write_text(KUBECTL.format(kubectl=tools.find("kubectl")))
-    (folder / "kubectl").chmod(0o755)
-    (folder / "patch.json").write_text(json.dumps({"Deployment": {"spec": {"template": {"spec": OWN}}}}))
-    monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
-    monkeypatch.setenv("KUBECONFIG", str(folder / "kubeconfig"))
-    monkeypatch.setenv("KUBECACHEDIR", str(folder / "cache"))
+@pytest.fixture
+def site(monkeypatch):
+    machine.require_root()
+    cluster.programs()
+    with machine.own_network(), node_for_tests(monkeypatch) as node:
+        monkeypatch.setenv("PATH", f"{tools.find('kubectl').parent}:{os.environ['PATH']}")
+        node.environment["PATH"] = os.environ["PATH"]
+        monkeypatch.setenv("KUBECONFIG", str(node.folder / "cluster/kubeconfig"))
+        monkeypatch.setenv("KUBECACHEDIR", str(node.folder / "cache"))
+        with cluster.cluster(node, gpus=2) as made:
+            yield made
 
-    def kubectl(*words, given=None):
-        done = subprocess.run(
-            ["kubectl", "-n", "glm", *words], input=given, capture_output=True, text=True, check=False
+
+def store_site(site, *more, patch=None):
+    """`patch` is the site's own, to which the tests' haste is added."""
+    patch = patch or {"Deployment": {"spec": {"template": {"spec": {"containers": [{"name": "vllm"}]}}}}}
+    patch["Deployment"]["spec"]["minReadySeconds"] = 3
+    patch["Deployment"]["spec"]["template"]["spec"]["containers"][0] |= HASTE
+    (site.folder / "patch.json").write_text(json.dumps(patch))
+    kiln("site", "prod", *SITE, "--patch", site.folder / "patch.json", *more)
+
+
+def set_key(site, key):
+    site.kubectl("delete", "secret", "kiln-prod", "--ignore-not-found")
+    site.kubectl("create", "secret", "generic", "kiln-prod", f"--from-literal=VLLM_API_KEY={key}")
+
+
+def ask(pod, route, body=None, key=None, certificate=None):
+    address = pod["status"].get("podIP")
+    if certificate:
+        context = ssl.create_default_context(cafile=certificate)
+        context.check_hostname = False
+        connection = http.client.HTTPSConnection(address, 8000, timeout=20, context=context)
+    else:
+        connection = http.client.HTTPConnection(address, 8000, timeout=2)
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    connection.request("POST" if body else "GET", route, body and json.dumps(body), headers)
+    response = connection.getresponse()
+    return response.status, json.load(response)
+
+
+def is_ready(pod):
+    return any(each["ready"] for each in pod["status"].get("containerStatuses", ()))
+
+
+def releases(site):
+    return [ask(pod, "/v1/models")[1]["data"][0]["tags"][0] for pod in site.pods()]
+
+
+def takes(pod, *keys, **how):
+    body = {"prompt": "Hi", "max_tokens": 1}
+    return [key for key in keys if ask(pod, "/v1/completions", body, key, **how)[0] == 200]
+
+
+@contextmanager
+def fewest_ready(site):
+    """Yields a list of how many replicas were ready, each time that was asked."""
+    counts, over = [], threading.Event()
+
+    def watch():
+        while not over.wait(0.7):
+            counts.append(sum(map(is_ready, site.pods())))
+
+    thread = threading.Thread(target=watch)
+    thread.start()
+    try:
+        yield counts
+    finally:
+        over.set()
+        thread.join()
+
+
+def test_replicas_are_replaced_one_at_a_time_and_the_first_failure_undoes_the_switch(site):
+    node = site.node
+    store_site(site, "--replicas=2")
+    a = node.release("A", flags="odd:none")
+    for user in ("--any-user", "--no-any-user"):
+        site.kubectl(
+            "apply", "--dry-run=server", "--validate=strict", "-f-", given=kiln("render", "prod", user).out
         )
-        assert (done.returncode, done.stderr) == (0, "")  # Pod Security warns on stderr
-        return done.stdout
+    assert "create secret generic kiln-prod" in refused("deploy", "prod")
+    set_key(site, "first")
+    kiln("deploy", "prod")
+    assert [takes(pod, None, "first") for pod in site.pods()] == [["first"]] * 2
+    assert {pod["status"]["qosClass"] for pod in site.pods()} == {"Burstable"}
+    wait_for(lambda: all(map(is_ready, site.pods())))
 
-    with (
-        api_server(folder) as call,
-        controllers(folder),
-        kubelet(node, call, "glm", {"weights": node.model, "kernels": "kernels"}),
-    ):
-        for document in (
-            {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "glm", "labels": RESTRICTED}},
-            {
-                "apiVersion": "node.k8s.io/v1",
-                "kind": "RuntimeClass",
-                "metadata": {"name": "nvidia"},
-                "handler": "nvidia",
-            },
-        ):
-            kubectl("create", "-f-", given=json.dumps(document))
-        kiln("site", "prod", *SITE, "--patch", folder / "patch.json", "--load-timeout=240")
-        a = node.release("A", "--weights", node.model)
-        for user in ("--any-user", "--no-any-user"):
-            kubectl(
-                "apply",
-                "--dry-run=server",
-                "--validate=strict",
-                "-f-",
-                given=kiln("render", "prod", user).out,
-            )
-        assert "violates PodSecurity" in refused("deploy", "prod", "--model-volume", node.model)
-
-        kiln("deploy", "prod")
-        assert node.serving() == "A"
-        [pod] = json.loads(kubectl("get", "pods", "-l", "app.kubernetes.io/name=vllm", "-ojson"))["items"]
-        spec, [container] = pod["spec"], pod["spec"]["containers"]
-        assert (spec["runtimeClassName"], spec["nodeSelector"]) == ("nvidia", {"gpu": "h200"})
-        assert container["resources"]["requests"] == {"cpu": "32", "memory": "256Gi", "nvidia.com/gpu": "4"}
-        assert ("runAsUser" in spec["securityContext"], spec["priorityClassName"]) == (
-            False,
-            OWN["priorityClassName"],
-        )
-
-        node.release("B", flags="--no-such-flag")
+    # Somebody else's pod has been waiting for a GPU, and would take the first that is freed.
+    waiting = site.pods()[0]["spec"]
+    waiting = {key: waiting[key] for key in ("containers", "volumes", "securityContext", "runtimeClassName")}
+    site.create("Pod", "another", spec=waiting)
+    before = {pod["metadata"]["uid"] for pod in site.pods()}
+    node.release("B", flags="--no-such-flag")
+    with fewest_ready(site) as counts:
         assert "invalid argument: --no-such-flag" in refused("deploy", "prod")
-        assert (node.serving(), report("status", "prod", "--live")["image"]) == ("A", a)
+    assert (min(counts), len(before & {pod["metadata"]["uid"] for pod in site.pods()})) == (1, 1)
+    assert (releases(site), report("status", "prod", "--live")["image"]) == (["A", "A"], a)
 
-        node.release("C")
+    # The kubelet's own probe finds a server that answers /health and makes no token.
+    wedged = site.pods()[0]["metadata"]["name"]
+    site.kubectl("exec", wedged, "--", "python3", "-c", "open('/tmp/wedged', 'w')")
+    wait_for(lambda: sum(pod["status"]["containerStatuses"][0]["restartCount"] for pod in site.pods()))
+    assert json.loads(attempt("status", "prod", "--live", "--json").out)["live"]["restarts"] >= 1
+    assert "told to stop" in finish(node.launch("logs", "prod", "--previous"))[1]
+
+    kiln("stop", "prod", "-m", "new driver")
+    assert site.pods() == []
+    assert re.search("stopped on purpose by .*: new driver", attempt("status", "prod", "--live").out)
+
+
+@LONG
+def test_a_new_key_a_new_release_and_a_rollback_under_gitops_with_no_registry_or_secret(site):
+    node = site.node
+    store_site(site, "--replicas=2")
+    a = node.release("A", "--weights", node.model, flags="odd:none")
+    set_key(site, "first")
+    assert "violates PodSecurity" in refused("deploy", "prod", "--model-volume", node.model)
+    kiln("deploy", "prod")
+    assert report("deploy", "prod")["changed"] is False
+    set_key(site, "second")
+    kiln("deploy", "prod")
+    assert [takes(pod, None, "first", "second") for pod in site.pods()] == [["second"]] * 2
+
+    wait_for(lambda: all(map(is_ready, site.pods())))
+    node.release("C", flags="odd:none")
+    with fewest_ready(site) as counts:
         kiln("deploy", "prod")
-        assert a in kubectl("get", "pods", "-l", "app.kubernetes.io/name=kiln-previous", "-ojson")
-        kubectl("set", "env", "deployment/kiln-prod", "BY_HAND=1")
-        wait_for(lambda: "BY_HAND=1" in attempt("status", "prod", "--live").out)
+    assert (min(counts), releases(site)) == (1, ["C", "C"])
+    assert a in json.dumps(site.pods("kiln-previous"))
+    kept = {pod["metadata"]["uid"] for pod in site.pods()}
+    kiln("site", "prod", "--replicas=1")
+    kiln("deploy", "prod")
+    [pod] = wait_for(lambda: len(found := site.pods()) == 1 and found)
+    assert pod["metadata"]["uid"] in kept
 
-        node.registry.stop()
-        kiln("rollback", "prod", "--offline", "--deploy")
-        assert node.serving() == "A"
-        assert report("status", "prod", "--live")["live"]["differences"] == []
+    site.kubectl("set", "env", "deployment/kiln-prod", "BY_HAND=1")
+    wait_for(lambda: "BY_HAND=1" in attempt("status", "prod", "--live").out)
+    site.kubectl("label", "deployment", "kiln-prod", "kustomize.toolkit.fluxcd.io/name=apps")
+    site.kubectl("delete", "secret", "kiln-prod")
+    node.registry.stop()
+    assert "Flux is paused" in kiln("rollback", "prod", "--offline", "--deploy").err
+    assert '"kustomize.toolkit.fluxcd.io/reconcile": "disabled"' in site.kubectl(
+        "get", "deployments", "-ojson"
+    )
+    assert (releases(site), takes(site.pods()[0], None, "second")) == (["A"], ["second"])
+    assert report("status", "prod", "--live")["live"]["differences"] == []
+
+
+@LONG
+def test_the_manuals_recipe_for_tls(site):
+    recipe = MANUAL.partition("\n## TLS\n")[2]
+    patch = json.loads(re.search(r"```json\n(.*?)```", recipe, re.DOTALL)[1])
+    certificate, key = make_certificate(site.node.folder)
+    site.kubectl("create", "secret", "tls", "glm-tls", f"--cert={certificate}", f"--key={key}")
+    set_key(site, "first")
+    store_site(site, patch=patch)
+    site.node.release("A", re.search("--serve-args='(.*?)'", recipe).expand(r"--serve-args=\1"))
+    site.node.release("B")
+    kiln("deploy", "prod")
+    [pod] = wait_for(lambda: all(map(is_ready, found := site.pods())) and found)
+    assert takes(pod, None, "first", certificate=certificate) == ["first"]
+    with pytest.raises((OSError, http.client.HTTPException)):
+        ask(pod, "/v1/models")

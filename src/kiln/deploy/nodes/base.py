@@ -7,7 +7,8 @@ next run carries on from there.
 from abc import ABC, abstractmethod
 from pathlib import Path
 
-from kiln.deploy.client import Said
+from kiln.deploy.client import Client, Said
+from kiln.deploy.lock import Lock, Store
 from kiln.deploy.observed import Difference, Observed
 from kiln.deploy.render import Service
 
@@ -15,13 +16,46 @@ from kiln.deploy.render import Service
 class Node(ABC):
     # Whether the old server is kept as it was, and not made again from the ledger.
     keeps_the_old = False
+    source_of_values = "here"  # where the secrets come from, for a message
+    client: Client
 
     def __init__(self, service: Service) -> None:
         self.service = service
+        self.values: dict[str, str] = {}  # for the variables that the service only names
+
+    @property
+    def replicas(self) -> int:
+        return 1
+
+    @abstractmethod
+    def lock_store(self) -> Store: ...
+
+    def guard(self, lock: Lock) -> None:
+        """From now on, change nothing once the lock has been taken over."""
+        self.client.guard = lock.require
+
+    @abstractmethod
+    def offered_values(self) -> dict[str, str]:
+        """What a new server would get now for the variables that the site passes by reference."""
+
+    @abstractmethod
+    def held_values(self, seen: Observed | None) -> dict[str, str]:
+        """What the old server has for them."""
+
+    def how_to_set(self, name: str) -> str:
+        return f"Export {name} where you deploy"
 
     @abstractmethod
     def serving(self) -> Observed | None:
         """The channel's server, running or not."""
+
+    def servers(self) -> list[Observed]:
+        """All of its replicas."""
+        return [seen] if (seen := self.serving()) else []
+
+    def faults(self) -> list[Difference]:
+        """What is amiss around the server."""
+        return []
 
     def strangers(self) -> list[Observed]:
         """Other running containers that hold the service's address, or are servers of its image."""
@@ -60,12 +94,24 @@ class Node(ABC):
         """Stop the old server and start the new one."""
 
     @abstractmethod
-    def starting(self, *, old: bool = False) -> Observed | None:
-        """The server that was last started. None if it is too soon; ServerFailure if it never will be."""
+    def starting(self, *, old: bool = False) -> list[Observed]:
+        """The servers that have begun to start, so far. ServerFailure if one never will."""
 
     @abstractmethod
     def log(self) -> str:
         """The new server's log."""
+
+    @abstractmethod
+    def log_command(self, options: list[str]) -> list[str] | None:
+        """The command that prints the server's log. None if there is no server."""
+
+    @abstractmethod
+    def halt(self) -> None:
+        """Stop the server, so that only a deploy starts it again."""
+
+    @abstractmethod
+    def maintain(self) -> None:
+        """The right release runs. Put right whatever else needs no restart."""
 
     @abstractmethod
     def settle(self, previous: Service | None) -> None:

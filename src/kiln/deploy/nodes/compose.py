@@ -2,13 +2,17 @@
 
 import os
 import shutil
+from collections.abc import Mapping
+from dataclasses import replace
 
-from kiln.deploy.client import QUERY_SECONDS, Client
+from kiln.deploy.client import QUERY_SECONDS, Client, Said
 from kiln.deploy.nodes.containers import Containers
 from kiln.deploy.observed import Observed
-from kiln.deploy.render import Service, compose_file
+from kiln.deploy.render import Service, compose, compose_file, spec
+from kiln.deploy.render.yaml import dump
 from kiln.deploy.waiting import ServerFailure
-from kiln.system import files
+from kiln.errors import KilnError
+from kiln.formats.secrets import API_KEY
 
 _PROJECT = "com.docker.compose.project"
 
@@ -16,41 +20,71 @@ _PROJECT = "com.docker.compose.project"
 class Compose(Containers):
     keeps_the_old = False
 
-    def _compose(self, service: Service, *words: str) -> None:
-        client, env = Client([*self.engine.client.command, "compose"]), dict(self.inherited)
+    def __init__(self, service: Service) -> None:
+        super().__init__(service)
+        self._old_values: dict[str, str] = {}
+        self._took_over = False  # from a container that Compose did not make
+
+    def _compose(self, text: str, values: Mapping[str, str], *words: str) -> Said:
+        client, env = Client([*self.engine.client.command, "compose"]), dict(values)
         if shutil.which("docker-compose") and not client.call("version").ok:
             client = Client(["docker-compose"])
-            if host := service.site.host:
+            if host := self.service.site.host:
                 env["DOCKER_HOST" if "://" in host else "DOCKER_CONTEXT"] = host
-        with files.scratch() as folder:
-            (folder / "compose.yaml").write_text(
-                compose_file(self.engine.as_held(service) or service), "utf-8"
-            )
-            # As if the file had been saved here, so that a patch's relative paths and .env are found.
-            where = ["--file", str(folder / "compose.yaml"), "--project-directory", os.curdir]
-            said = client.call(*where, *words, timeout=service.stop_seconds + QUERY_SECONDS, env=env)
+        # As if the file had been saved here, so that a patch's relative paths and .env are found.
+        # Only the flag outranks COMPOSE_PROJECT_NAME.
+        where = ["--file=-", f"--project-directory={os.curdir}", f"--project-name={self.name}"]
+        said = client.feed(text, *where, *words, timeout=self.service.stop_seconds + QUERY_SECONDS, env=env)
         if not said.ok:
+            self.engine.require()  # a link that has dropped is no fault of the release
             raise ServerFailure(client.failure(words[0], said))
+        return said
 
-    def _up(self, service: Service) -> None:
+    def _up(self, service: Service, values: Mapping[str, str]) -> None:
+        # Compose would stop it too, but then go on to start a release that has been overtaken meanwhile.
+        self.engine.stop(self.name)
         old = self.engine.inspect(self.name)
         if old and old.labels.get(_PROJECT) != self.name:  # Compose would refuse the name
-            self.engine.stop(self.name)
-            self.engine.remove(self.previous)
-            self.engine.rename(self.name, self.previous)
-        self._compose(service, "up", "--detach", "--force-recreate")
+            self.engine.remove(self.replaced)
+            self.engine.rename(self.name, self.replaced)
+        self.engine.client.guard()
+        text = compose_file(self.engine.as_held(service) or service)
+        self._compose(text, values, "up", "--detach", "--force-recreate")
+
+    def offered_values(self) -> dict[str, str]:
+        """What Compose itself makes of the shell, of .env and of a patch's `env_file`."""
+        project = compose.project(replace(self.service, absent=frozenset([API_KEY])))
+        server = project["services"]["vllm"]
+        names = [name for name, value in server["environment"].items() if value is None]
+        # A name with no value would hide what an `env_file` gives it, so it is looked up under another.
+        server["environment"] = {
+            name: value for name, value in server["environment"].items() if name not in names
+        }
+        server["environment"] |= {f"KILN_OFFERED_{name}": f"${{{name}+=}}${{{name}-}}" for name in names}
+        try:
+            said = self._compose(dump(project), {}, "config", "--format=json")
+        except ServerFailure as failure:
+            raise KilnError(f"{failure}\nNo server was touched") from None
+        resolved = self.engine.client.document(said)["services"]["vllm"]["environment"]
+        found = {name: value.replace("$$", "$") for name, value in resolved.items() if value is not None}
+        shell = {name: value[1:] for name in names if (value := found.pop(f"KILN_OFFERED_{name}"))}
+        own = (*self.service.launch.env, spec.DIGEST_VARIABLE)
+        return {name: value for name, value in found.items() if name not in own} | shell
 
     def is_on_trial(self, seen: Observed, *, recorded: bool) -> bool:
         return not recorded
 
     def stage(self, old: Observed | None) -> None:
-        self.inherit_key(old)
-        self._compose(self.service, "config", "--quiet")
+        self.service = replace(self.service, rotates_logs=self.engine.logs_to_files())
+        self._old_values = self.held_values(old)
+        self._took_over = bool(old and old.labels.get(_PROJECT) != self.name)
+        self._compose(compose_file(self.service), self.values, "config", "--quiet")
 
     def switch(self) -> None:
-        self._up(self.service)
+        self._end_halt()
+        self._up(self.service, self.values)
 
-    def starting(self, *, old: bool = False) -> Observed | None:
+    def starting(self, *, old: bool = False) -> list[Observed]:
         return super().starting(old=True)
 
     def log(self) -> str:
@@ -58,21 +92,27 @@ class Compose(Containers):
         return said.output if said.ok else ""
 
     def settle(self, previous: Service | None) -> None:
-        held = previous and self.engine.as_held(previous)
-        if held and held.image.digest != self.service.image.digest:
-            self.engine.remove(self.previous)
-            self.engine.client.must(
-                "create", "--pull=never", "--network=none", "--name", self.previous, held.image_name
-            )
+        if previous and (image := self.engine.image_id(previous.image)):
+            self._hold_image(image)
+        self._disarm_replaced()
 
     def bring_back(self, previous: Service | None) -> bool:
         if previous:
-            self.engine.remove(self.name)
-            self._up(previous)
-        elif (kept := self.engine.inspect(self.previous)) and kept.published:  # what --replace took over
-            self.engine.remove(self.name)
-            self.engine.rename(self.previous, self.name)
+            self.engine.stop(self.name, at_once=True)
+            names = (API_KEY, *previous.site.variable_names)
+            values = self.values | {
+                name: self._old_values[name] for name in names if name in self._old_values
+            }
+            self._up(
+                replace(previous, absent=frozenset([API_KEY]), rotates_logs=self.service.rotates_logs), values
+            )
+        elif self._took_over:
+            if self.engine.inspect(self.replaced):
+                self.engine.remove(self.name)
+                self.engine.rename(self.replaced, self.name)
+            self.engine.stop(self.name)
             self.engine.start(self.name)
         else:
+            self.engine.stop(self.name, at_once=True)
             return False
         return True

@@ -1,23 +1,27 @@
 """Docker and podman.
 
 The new container is NAME.next until it has answered. The old one is only stopped, so that it can come back
-exactly as it was. It then stays as NAME.previous, and no `image prune` takes a container's image.
+exactly as it was. After that NAME.previous sleeps in its image, which no `prune` takes while it runs.
 """
 
 import os
 import secrets
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from kiln.deploy import loading
 from kiln.deploy.client import Said
-from kiln.deploy.engine import Engine
+from kiln.deploy.engine import HALTED, Engine
+from kiln.deploy.lock import Store
+from kiln.deploy.nodes import lock_stores, systemd
 from kiln.deploy.nodes.base import Node
 from kiln.deploy.observed import Difference, Observed
 from kiln.deploy.render import Service, spec
 from kiln.deploy.waiting import ServerFailure
 from kiln.errors import KilnError
 from kiln.formats.secrets import API_KEY
+from kiln.system import textfile
 from kiln.system.progress import note
 
 _EVERYWHERE = {"0.0.0.0", "::"}
@@ -34,12 +38,47 @@ class Containers(Node):
         # No channel's container has a dot in its name.
         self.name = service.name
         self.next, self.previous = f"{self.name}.next", f"{self.name}.previous"
-        self.inherited: dict[str, str] = {}
+        self.halted, self.replaced = self.name + HALTED, f"{self.name}.replaced"
+        self.client = self.engine.client
         self._is_staged = False
+
+    def lock_store(self) -> Store:
+        return lock_stores.Volumes(self.client, self.name)
 
     def serving(self) -> Observed | None:
         arriving = self.engine.inspect(self.next)
-        return arriving if arriving and arriving.running else self.engine.inspect(self.name)
+        if arriving and arriving.running:
+            return arriving
+        return self.engine.inspect(self.name) or self.engine.inspect(self.halted)
+
+    def offered_values(self) -> dict[str, str]:
+        """The client reads each --env-file on this machine, and a variable of the shell wins over it."""
+        site, found = self.service.site, {}
+        for path in site.options("--env-file"):
+            for line in textfile.read_text(Path(path)).split("\n"):
+                name, equals, value = line.lstrip().partition("=")
+                if name.isidentifier() and (equals or name in os.environ):
+                    found[name] = value if equals else os.environ[name]
+        set_outright = {
+            *self.service.launch.env,
+            *(each.partition("=")[0] for each in site.options("--env", "-e") if "=" in each),
+        }
+        found |= {name: os.environ[name] for name in (API_KEY, *site.variable_names) if name in os.environ}
+        return {name: value for name, value in found.items() if name not in set_outright}
+
+    def held_values(self, seen: Observed | None) -> dict[str, str]:
+        if seen is None:  # a killed run may have left only a container that has never started
+            label = f"--filter=label={spec.CHANNEL_LABEL}={self.service.labels[spec.CHANNEL_LABEL]}"
+            seen = max(self.engine.listed("--all", label), key=lambda each: each.created, default=None)
+        if seen is None:
+            return {}
+        keys = seen.flags.get("api-key")  # vLLM prefers the flag to the variable
+        return seen.env | ({API_KEY: keys[0]} if isinstance(keys, list) else {})
+
+    def faults(self) -> list[Difference]:
+        if self.engine.runtime == "podman" and systemd.is_missing(self.service):
+            return [Difference("reboot", "a server that returns", f"{self.name}.service is not enabled")]
+        return []
 
     def strangers(self) -> list[Observed]:
         image = self.engine.image_id(self.service.image)
@@ -81,6 +120,7 @@ class Containers(Node):
     def take_over(self, name: str) -> None:
         if name != self.name and self.engine.inspect(name):
             self.engine.remove(self.name)
+            self.engine.remove(self.halted)
             self.engine.rename(name, self.name)
 
     def differences(self, service: Service, seen: Observed) -> list[Difference]:
@@ -89,6 +129,8 @@ class Containers(Node):
     def fetch(self, *, offline: bool, bundle: Path | None, config: str | None) -> None:
         image = self.service.image
         if self.engine.image_id(image) is None:
+            if self.service.confined:
+                self.engine.require_zstd()
             if bundle:
                 loading.load(self.engine, bundle, image)
             elif offline:
@@ -124,56 +166,104 @@ class Containers(Node):
     def is_on_trial(self, seen: Observed, *, recorded: bool) -> bool:
         return seen.name == self.next
 
-    def inherit_key(self, old: Observed | None) -> None:
-        """Whoever rolls back at night may not have the key in their shell. The server must still ask it."""
-        if old and old.env.get(API_KEY) and API_KEY not in os.environ:
-            note(f"{API_KEY} is not set here, so the new server keeps the old one's")
-            self.inherited = {API_KEY: old.env[API_KEY]}
-
     def stage(self, old: Observed | None) -> None:
-        self.inherit_key(old)
+        self.service = replace(self.service, rotates_logs=self.engine.logs_to_files())
         if not (old and old.name == self.next):
             self._create()
 
     def _create(self) -> None:
         self.engine.remove(self.next)
         self.engine.create(
-            replace(self.service, name=self.next, cache=self.service.cache_volume), self.inherited
+            replace(self.service, name=self.next, cache=self.service.cache_volume), self.values
         )
         self._is_staged = True
 
+    def _end_halt(self) -> None:
+        if self.engine.inspect(self.halted):
+            if self.engine.inspect(self.name):
+                self.engine.remove(self.halted)
+            else:
+                self.engine.rename(self.halted, self.name)
+
     def switch(self) -> None:
-        if not self._is_staged:  # a killed run's container has the name, and may be serving
-            self.engine.stop(self.next)
+        if not self._is_staged:  # another run's container has the name, and was never accepted
             self._create()
+        self._end_halt()
         self.engine.stop(self.name)
         self.engine.start(self.next)
 
-    def starting(self, *, old: bool = False) -> Observed | None:
+    def starting(self, *, old: bool = False) -> list[Observed]:
         if seen := self.engine.inspect(self.name if old else self.next):
-            return seen
+            return [seen]
         raise ServerFailure("its container has been removed")
 
     def log(self) -> str:
         said = self.engine.logs(self.next)
         return said.output if said.ok else ""
 
+    def log_command(self, options: list[str]) -> list[str] | None:
+        return [*self.client.command, "logs", *options, seen.name] if (seen := self.serving()) else None
+
+    def halt(self) -> None:
+        """Under another name, which no reboot starts."""
+        self.engine.stop(self.next)
+        self.engine.stop(self.name)
+        if last := next((name for name in (self.name, self.next) if self.engine.inspect(name)), None):
+            self.engine.remove(self.halted)
+            self.engine.rename(last, self.halted)
+        self.engine.remove(self.next)
+
+    def maintain(self) -> None:
+        self.engine.remove(self.next)
+        self._disarm_replaced()
+        if self.engine.runtime == "podman":
+            systemd.install(self.service)
+
     def settle(self, previous: Service | None) -> None:
-        old = self.engine.inspect(self.name)
-        if old and old.image_id == self.engine.image_id(self.service.image):
-            self.engine.remove(self.name)  # new settings alone must not let go of the image before
-        elif old:
-            self.engine.remove(self.previous)
-            self.engine.rename(self.name, self.previous)
-        self.engine.rename(self.next, self.name)
+        if self.engine.inspect(self.next):  # or this is being repeated, and the new server has its name
+            if old := self.engine.inspect(self.name):
+                self._hold_image(old.image_id)
+                if spec.CHANNEL_LABEL in old.labels:
+                    self.engine.remove(self.name)
+                else:  # the ledger could not make it again
+                    self.engine.remove(self.replaced)
+                    self.engine.rename(self.name, self.replaced)
+            self.engine.rename(self.next, self.name)
+        self.maintain()
+
+    def _hold_image(self, image_id: str) -> None:
+        """Nothing here may keep the new server from getting its name."""
+        if image_id == self.engine.image_id(
+            self.service.image
+        ):  # new settings must not let go of the image before
+            return
+        self.engine.remove(self.previous)
+        options = ["--pull=never", "--network=none", "--read-only", "--cap-drop=ALL", "--no-healthcheck"]
+        options += ["--restart=unless-stopped", "--stop-timeout=0", "--env=NVIDIA_VISIBLE_DEVICES=void"]
+        sleep = ["--entrypoint=python3", image_id, "-c", "import signal; signal.pause()"]
+        if not (said := self.client.call("run", "--detach", f"--name={self.previous}", *options, *sleep)).ok:
+            self.engine.require()
+            note(
+                f"warning: a prune may take the previous release's image: {self.client.failure('run', said)}"
+            )
+
+    def _disarm_replaced(self) -> None:
+        """With `--restart always` it would return at a reboot, and take the port and the GPUs."""
+        if (old := self.engine.inspect(self.replaced)) and old.restart_policy == "always":
+            self.client.call("update", "--restart=no", self.replaced)
+            if (old := self.engine.inspect(self.replaced)) and old.restart_policy == "always":
+                note(f"removing {self.replaced}, as {self.engine.runtime} cannot change its --restart always")
+                self.engine.remove(self.replaced)
 
     def bring_back(self, previous: Service | None) -> bool:
-        self.engine.remove(self.next)
-        if self.engine.inspect(self.name):
-            self.engine.start(self.name)
+        self.engine.stop(self.next, at_once=True)
+        self._end_halt()
+        if exists := self.engine.inspect(self.name):
+            self.engine.stop(self.name)  # it may still be finishing its requests, and would exit after that
         elif previous:  # it was started with --rm, or somebody has removed it
-            self.engine.create(previous, self.inherited)
+            self.engine.create(replace(previous, rotates_logs=self.service.rotates_logs), self.values)
+        if exists or previous:
             self.engine.start(self.name)
-        else:
-            return False
-        return True
+        with suppress(KilnError):  # last, as the site does not need it. The next deploy tries again
+            self.engine.remove(self.next)
+        return bool(exists or previous)

@@ -1,13 +1,19 @@
 """Kubernetes, through kubectl. The Deployment does the stopping and starting."""
 
+import base64
 import json
 import secrets
+import shlex
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from kiln.deploy.client import Client, Said
-from kiln.deploy.nodes import pods
+from kiln.deploy import questions
+from kiln.deploy.client import QUERY_SECONDS, Client, Said
+from kiln.deploy.lock import Store
+from kiln.deploy.nodes import gitops, lock_stores, pods
 from kiln.deploy.nodes.base import Node
 from kiln.deploy.observed import Difference, Observed, settings_differences
 from kiln.deploy.render import Service, kubernetes, spec
@@ -16,10 +22,16 @@ from kiln.deploy.render.yaml import literal
 from kiln.deploy.waiting import ServerFailure, polling
 from kiln.errors import KilnError, UsageError
 from kiln.formats.schema import Json
-from kiln.release.ledger.entries import now
-from kiln.system import files
+from kiln.system.progress import note
 
 _SMALL = {"cpu": "10m", "memory": "32Mi"}
+_PRIORITY_CLASS: Json = {
+    "apiVersion": "scheduling.k8s.io/v1",
+    "kind": "PriorityClass",
+    "metadata": {"name": "kiln-serving"},
+    "value": 1_000_000,
+    "description": "Keeps other pods from taking a model server's GPUs while its release is switched.",
+}
 
 
 def _selector(labels: dict[str, str]) -> str:
@@ -33,7 +45,19 @@ class Kubernetes(Node):
         where = {"--context": site.host, "--namespace": site.namespace}
         self.client = Client(["kubectl", *(f"{flag}={value}" for flag, value in where.items() if value)])
         self._offline = False
-        self._leaving: str | None = None
+        self._before: Json | None = None  # the Deployment as the switch found it
+        self._returning: int | None = None  # how many replicas are being brought back
+        self._offered: set[str] | None = (
+            None  # the variables that the Secrets hold; None if kiln may not look
+        )
+        self.source_of_values = f"in the Secret {service.name}"
+
+    @property
+    def replicas(self) -> int:
+        return self._returning or int(kubernetes.objects(self.service)[0]["spec"].get("replicas", 1))
+
+    def lock_store(self) -> Store:
+        return lock_stores.Lease(self.client, self.service.name)
 
     def _get(self, *words: str) -> Json | None:
         said = self.client.must("get", *words, "--ignore-not-found", "--output=json", record=False)
@@ -41,30 +65,71 @@ class Kubernetes(Node):
         return found
 
     def _apply(self, objects: list[Json], *options: str) -> None:
-        with files.scratch() as folder:
-            (folder / "all.json").write_text(
-                json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
-            )
-            if not (said := self.client.call("apply", f"--filename={folder / 'all.json'}", *options)).ok:
-                raise ServerFailure(self.client.failure("apply", said))
+        listed = json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
+        if not (said := self.client.feed(listed, "apply", "--filename=-", *options)).ok:
+            raise KilnError(self.client.failure("apply", said))
 
-    def _pod(self) -> Json | None:
-        found = (self._get("pods", _selector(kubernetes.pod_labels(self.service))) or {}).get("items", [])
-        live = [pod for pod in found if "deletionTimestamp" not in pod["metadata"]]
-        # An evicted pod stays beside its successor.
-        return max(
-            live,
-            key=lambda pod: (pod["status"].get("phase") != "Failed", pod["metadata"]["creationTimestamp"]),
-            default=None,
+    def _replace(self, parts: Json) -> None:
+        """Set these paths of the Deployment in one step. `apply` would keep what `kubectl edit` has added."""
+        change = [{"op": "add", "path": path, "value": value} for path, value in parts.items()]
+        self.client.must(
+            "patch", "deployment", self.service.name, "--type=json", f"--patch={json.dumps(change)}"
         )
+
+    def _pods(self, *, leaving: bool = False) -> list[Json]:
+        """Oldest first. An evicted pod stays beside its successor, and is left out."""
+        found = (self._get("pods", _selector(kubernetes.pod_labels(self.service))) or {}).get("items", [])
+        live = [pod for pod in found if leaving or "deletionTimestamp" not in pod["metadata"]]
+        live = [pod for pod in live if pod["status"].get("phase") not in ("Failed", "Succeeded")]
+        return sorted(live, key=lambda pod: pod["metadata"]["creationTimestamp"])
+
+    def _observed(self, found: list[Json], deployment: Json) -> list[Observed]:
+        entrance = self._get("service", self.service.name) if found else None
+        return [pods.observed(pod, deployment, entrance) for pod in found]
 
     def serving(self) -> Observed | None:
-        deployment = self._get("deployment", self.service.name)
-        if deployment is None:
+        if (deployment := self._get("deployment", self.service.name)) is None:
             return None
-        return pods.observed(
-            self._pod() or pods.unborn(deployment), deployment, self._get("service", self.service.name)
-        )
+        return self._observed(self._pods()[-1:] or [pods.unborn(deployment)], deployment)[0]
+
+    def servers(self) -> list[Observed]:
+        deployment = self._get("deployment", self.service.name)
+        return self._observed(list(filter(pods.has_begun, self._pods())), deployment) if deployment else []
+
+    def _secret_references(self) -> list[tuple[str, str | None, str]]:
+        return pods.secret_references(kubernetes.objects(self.service)[0]["spec"]["template"]["spec"])
+
+    def offered_values(self) -> dict[str, str]:
+        found: dict[str, str] = {}
+        references = self._secret_references()
+        try:
+            stored = {
+                name: (self._get("secret", name) or {}).get("data", {})
+                for name in {each[0] for each in references}
+            }
+        except KilnError as error:
+            if "(Forbidden)" not in str(error):
+                raise
+            note(f"warning: kiln may not read the Secret, and so cannot see a new key: {error}")
+            return self.held_values(self.serving())
+        for secret, key, variable in references:
+            if key is None:
+                found |= {variable + name: value for name, value in stored[secret].items()}
+            elif key in stored[secret]:
+                found[variable] = stored[secret][key]
+        self._offered = set(found)
+        return {name: base64.b64decode(value).decode(errors="replace") for name, value in found.items()}
+
+    def held_values(self, seen: Observed | None) -> dict[str, str]:
+        names = {*(self._offered or ()), *(variable for _, key, variable in self._secret_references() if key)}
+        for server in self.servers():  # the oldest, since a rollout of new values may have been cut short
+            with suppress(KilnError):
+                return questions.variables(partial(self.python_in, server.name), sorted(names))
+        return {}
+
+    def how_to_set(self, name: str) -> str:
+        command = shlex.join([*self.client.command, "create", "secret", "generic", self.service.name])
+        return f'Put {name} in its Secret, as with `{command} --from-literal={name}="${name}"`'
 
     def require_room(self, replace: str | None) -> None:
         if replace not in (None, self.service.name):
@@ -149,7 +214,7 @@ class Kubernetes(Node):
                     return self.client.call("logs", name)
                 pods.require_hope(made)
             raise ServerFailure(f"it did not finish; see `kubectl get events` for {name}")
-        except ServerFailure as failure:
+        except (KilnError, ServerFailure) as failure:
             raise KilnError(
                 f"the pod that pulls the image and checks the weights failed: {failure}"
             ) from None
@@ -182,6 +247,13 @@ class Kubernetes(Node):
         )
 
     def stage(self, old: Observed | None) -> None:
+        try:
+            self._stage()
+        except KilnError as error:
+            raise ServerFailure(str(error)) from None
+
+    def _stage(self) -> None:
+        self.service = replace(self.service, priority_class=self._priority_class())
         objects = kubernetes.objects(self.service)
         self._apply(objects, "--dry-run=server")
         # Pod Security only warns of a Deployment, and then refuses its pod when the old one has gone.
@@ -189,57 +261,93 @@ class Kubernetes(Node):
         pod = {**template, "metadata": {**template["metadata"], "name": f"{self.service.name}-trial"}}
         try:
             self._apply([{"apiVersion": "v1", "kind": "Pod", **pod}], "--dry-run=server")
-        except ServerFailure as failure:
+        except KilnError as failure:
             if "exceeded quota" not in str(failure):  # the old pod still counts against it
                 raise
+        if self._offered is not None and (lost := self.values.keys() - self._offered):
+            secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": self.service.name}}
+            # On the server's side, or kubectl would copy the values into an annotation.
+            self._apply(
+                [{**secret, "stringData": {name: self.values[name] for name in lost}}], "--server-side"
+            )
+
+    def _priority_class(self) -> str | None:
+        """The site's own, or else kiln's. Freed GPUs go to the waiting pod of the highest priority."""
+        if named := kubernetes.objects(self.service)[0]["spec"]["template"]["spec"].get("priorityClassName"):
+            return str(named)
+        name: str = _PRIORITY_CLASS["metadata"]["name"]
+        said = self.client.feed(json.dumps(_PRIORITY_CLASS), "create", "--filename=-")
+        if said.ok or "(AlreadyExists)" in said.output:
+            return name
+        note(
+            "warning: another pod could take the GPUs during the switch. kiln may not create a "
+            "PriorityClass, so ask for one, and name it with `kiln site CHANNEL --priority-class NAME`"
+        )
+        return None
 
     def switch(self) -> None:
+        if self._before is None and (found := self._get("deployment", self.service.name)):
+            gitops.pause(self.client, found)
+            self._before = self._get("deployment", self.service.name)
         self._roll(self.service)
 
     def _roll(self, service: Service) -> None:
-        """Always to a new pod. `apply` alone would keep what somebody added with `kubectl edit`."""
+        """Always to new pods."""
         deployment, entrance = kubernetes.objects(service)
-        self._leaving = (self._pod() or {}).get("metadata", {}).get("name")
         if self._get("deployment", service.name):
-            stamp = {"kubectl.kubernetes.io/restartedAt": f"{now()[:-1]}.{secrets.randbelow(10**6):06}Z"}
-            template = merged(deployment["spec"]["template"], {"metadata": {"annotations": stamp}})
-            change = [{"op": "replace", "path": "/spec/template", "value": template}]
-            said = self.client.call(
-                "patch", "deployment", service.name, "--type=json", f"--patch={json.dumps(change)}"
-            )
-            if not said.ok:
-                raise ServerFailure(self.client.failure("patch", said))
+            wanted = {**deployment["spec"], "template": pods.stamped(deployment["spec"]["template"])}
+            self._replace({"/spec": wanted})
         self._apply([deployment, entrance])
 
-    def starting(self, *, old: bool = False) -> Observed | None:
+    def _arrivals(self, deployment: Json) -> list[Json]:
+        return [pod for pod in self._pods() if pods.is_from(pod, deployment["spec"]["template"])]
+
+    def starting(self, *, old: bool = False) -> list[Observed]:
         deployment = self._get("deployment", self.service.name)
         if deployment is None:
             raise ServerFailure("its Deployment has been deleted")
         status = deployment.get("status", {})
         if status.get("observedGeneration") != deployment["metadata"]["generation"]:
-            return None
-        pod = self._pod()
-        if pod is None or pod["metadata"]["name"] == self._leaving:
-            for condition in status.get("conditions", ()):
-                if (
-                    condition["type"] == "ReplicaFailure"
-                    and not old
-                    and "exceeded quota" not in condition["message"]
-                ):
-                    raise ServerFailure(condition["message"])
-            return None
-        pods.require_hope(pod)
-        state = pods.status_of(pod).get("state", {})
-        has_begun = "running" in state or "terminated" in state or pods.status_of(pod).get("restartCount")
-        return pods.observed(pod, deployment, self._get("service", self.service.name)) if has_begun else None
+            return []
+        for condition in () if old else status.get("conditions", ()):
+            if condition["type"] == "ReplicaFailure" and "exceeded quota" not in condition["message"]:
+                raise ServerFailure(condition["message"])
+        arrivals = self._arrivals(deployment)
+        for pod in arrivals:
+            pods.require_hope(pod)
+        return self._observed(list(filter(pods.has_begun, arrivals)), deployment)
 
     def log(self) -> str:
-        pod = self._pod()
-        if pod is None or pod["metadata"]["name"] == self._leaving:
-            return ""
-        earlier = ["--previous"] if pods.status_of(pod).get("restartCount") else []
-        said = self.client.call("logs", pod["metadata"]["name"], f"--container={pods.CONTAINER}", *earlier)
-        return said.output if said.ok else ""
+        deployment = self._get("deployment", self.service.name)
+        arrivals = self._arrivals(deployment) if deployment else []
+        # The one that has failed, or else the newest.
+        for pod in sorted(arrivals, key=lambda pod: pods.status_of(pod).get("restartCount", 0))[-1:]:
+            earlier = ["--previous"] if pods.status_of(pod).get("restartCount") else []
+            said = self.client.call(
+                "logs", pod["metadata"]["name"], f"--container={pods.CONTAINER}", *earlier
+            )
+            return said.output if said.ok else ""
+        return ""
+
+    def log_command(self, options: list[str]) -> list[str] | None:
+        if not (count := len(self._pods(leaving=True))):
+            return None
+        # With a selector, kubectl would print only the last ten lines.
+        which = [_selector(kubernetes.pod_labels(self.service)), f"--container={pods.CONTAINER}", "--tail=-1"]
+        several = ["--prefix", f"--max-log-requests={count}"] if count > 1 else []
+        return [*self.client.command, "logs", *which, *several, *options]
+
+    def halt(self) -> None:
+        if deployment := self._get("deployment", self.service.name):
+            gitops.pause(self.client, deployment)
+        self._replace({"/spec/replicas": 0})
+        for _ in polling(self.service.stop_seconds + QUERY_SECONDS):
+            if not self._pods(leaving=True):
+                return
+        raise KilnError(f"the pods of {self.service.name} have been told to stop, and are still there")
+
+    def maintain(self) -> None:
+        self._replace({"/spec/replicas": self.replicas})
 
     def settle(self, previous: Service | None) -> None:
         """The kubelet collects every image that no container uses, so a sleeping one holds the previous."""
@@ -259,6 +367,18 @@ class Kubernetes(Node):
         self._apply([{"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": wanted}])
 
     def bring_back(self, previous: Service | None) -> bool:
-        if previous:
-            self._roll(previous)
-        return previous is not None
+        before = self._before
+        marks = before["metadata"].get("annotations", {}) if before else {}
+        is_the_one = previous is None or marks.get(spec.SETTINGS_LABEL) == previous.fingerprint
+        if before and before["spec"]["replicas"] and is_the_one:
+            # The very same template, so that the replicas that have not been replaced yet stay as they are.
+            self._replace({"/spec": before["spec"], "/metadata/annotations": marks})
+            self._returning = before["spec"]["replicas"]
+            if previous:
+                self._apply(kubernetes.objects(previous)[1:])
+        elif previous:
+            self._roll(
+                replace(previous, absent=self.service.absent, priority_class=self.service.priority_class)
+            )
+            self._returning = kubernetes.objects(previous)[0]["spec"].get("replicas", 1)
+        return self._returning is not None

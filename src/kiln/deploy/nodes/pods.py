@@ -2,9 +2,11 @@
 
 import json
 import re
+import secrets
 
 from kiln.deploy.observed import Observed, moment
 from kiln.deploy.render import spec
+from kiln.deploy.render.patch import merged
 from kiln.deploy.waiting import ServerFailure
 from kiln.formats.schema import Json
 from kiln.release.ledger.entries import now
@@ -12,6 +14,7 @@ from kiln.release.ledger.entries import now
 CONTAINER = "vllm"
 _HOPELESS = re.compile("ImagePullBackOff|ErrImageNeverPull|InvalidImageName|(Create|Run)Container.*Error")
 _UNSCHEDULED_SECONDS = 300
+_STAMP = "kubectl.kubernetes.io/restartedAt"
 
 
 def server(pod: Json) -> Json:
@@ -28,6 +31,37 @@ def unborn(deployment: Json) -> Json:
     }
 
 
+def stamped(template: Json) -> Json:
+    """A template from which the Deployment makes new pods, whatever else has changed."""
+    stamp = f"{now()[:-1]}.{secrets.randbelow(10**6):06}Z"
+    return {**template, "metadata": merged(template["metadata"], {"annotations": {_STAMP: stamp}})}
+
+
+def is_from(pod: Json, template: Json) -> bool:
+    ours, theirs = (each["metadata"].get("annotations", {}).get(_STAMP) for each in (pod, template))
+    return bool(ours == theirs)
+
+
+def has_begun(pod: Json) -> bool:
+    status = status_of(pod)
+    return bool(status.get("state", {}).keys() & {"running", "terminated"} or status.get("restartCount"))
+
+
+def secret_references(pod: Json) -> list[tuple[str, str | None, str]]:
+    """Each as the Secret, its key and the variable. For all of a Secret's keys: None, and their prefix."""
+    container = server(pod)
+    whole = [
+        (item["secretRef"]["name"], None, item.get("prefix", ""))
+        for item in container.get("envFrom", ())
+        if "secretRef" in item
+    ]
+    return whole + [
+        (reference["name"], reference["key"], item["name"])
+        for item in container.get("env", ())
+        if (reference := item.get("valueFrom", {}).get("secretKeyRef"))
+    ]
+
+
 def status_of(pod: Json) -> Json:
     return next(
         (each for each in pod["status"].get("containerStatuses", ()) if each["name"] == CONTAINER), {}
@@ -40,13 +74,20 @@ def require_hope(pod: Json) -> None:
         raise ServerFailure(f"{waiting['reason']}: {waiting.get('message', '')}")
     for condition in pod["status"].get("conditions", ()):
         is_stuck = condition.get("reason") == "Unschedulable"
-        if is_stuck and moment(now()) - moment(pod["metadata"]["creationTimestamp"]) > _UNSCHEDULED_SECONDS:
+        # It waits for the GPUs while the pod before it finishes its requests.
+        patience = _UNSCHEDULED_SECONDS + pod["spec"].get("terminationGracePeriodSeconds", 0)
+        if is_stuck and moment(now()) - moment(pod["metadata"]["creationTimestamp"]) > patience:
             raise ServerFailure(f"no node can take it: {condition.get('message')}")
+
+
+def _source(reference: Json) -> str:
+    """Whether a Secret is optional matters only when a pod starts."""
+    return re.sub(r', "optional": \w+', "", json.dumps(reference, sort_keys=True))
 
 
 def _variables(container: Json) -> dict[str, str]:
     return {
-        item["name"]: json.dumps(item["valueFrom"], sort_keys=True)
+        item["name"]: _source(item["valueFrom"])
         if "valueFrom" in item
         else item.get("value", "").replace("$$", "$")
         for item in container.get("env", ())
@@ -85,4 +126,7 @@ def observed(pod: Json, deployment: Json, entrance: Json | None) -> Observed:
         created=moment(pod["metadata"]["creationTimestamp"]),
         state="is running" if running else ending,
         entrypoint=tuple(container.get("command", ())),
+        id=pod["metadata"].get("uid", ""),
+        has_crashed=bool(ended) and not running,
+        is_halted=deployment["spec"].get("replicas") == 0,
     )

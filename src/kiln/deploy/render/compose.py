@@ -20,14 +20,20 @@ def _mount(source: str, target: str) -> Json:
 
 
 def compose_file(service: Service) -> str:
-    gpus = {"driver": "nvidia", "count": service.gpus, "capabilities": ["gpu"]}
+    return dump(project(service))
+
+
+def project(service: Service) -> Json:
+    chosen = {"device_ids": service.gpu_ids} if service.gpu_ids else {"count": service.gpus}
+    gpus = {"driver": "nvidia", **chosen, "capabilities": ["gpu"]}
     container: Json = {
         "image": service.image_name,
         "container_name": service.name,
         "command": [literal(word) for word in service.arguments],
         "environment": {
-            API_KEY: None,
-            **{name: literal(value) for name, value in service.launch.env.items()},
+            **dict.fromkeys(service.secret_names),
+            **({API_KEY: spec.REQUIRED_KEY} if service.demands_key else {}),
+            **{name: literal(value) for name, value in service.env.items()},
         },
         "labels": {name: literal(value) for name, value in service.all_labels.items()},
         "ports": [
@@ -40,10 +46,18 @@ def compose_file(service: Service) -> str:
         **({"deploy": {"resources": {"reservations": {"devices": [gpus]}}}} if service.gpus else {}),
         "shm_size": f"{service.shared_memory_gib}g",
         "ulimits": {"memlock": -1},
-        "healthcheck": {"test": ["CMD", *service.health_check], "start_period": f"{service.load_seconds}s"},
+        "healthcheck": {
+            "test": ["CMD", *map(literal, service.health_check)],
+            "start_period": f"{service.load_seconds}s",
+        },
         "restart": "unless-stopped" if service.restart else "no",
         "stop_grace_period": f"{service.stop_seconds}s",
     }
+    if service.rotates_logs and "logging" not in (
+        (service.site.patch or {}).get("services", {}).get("vllm") or {}
+    ):
+        limits = {"max-size": f"{spec.LOG_MEGABYTES}m", "max-file": str(spec.LOG_FILES)}
+        container["logging"] = {"driver": "json-file", "options": limits}
     if service.confined:
         container |= {
             "read_only": True,
@@ -54,5 +68,6 @@ def compose_file(service: Service) -> str:
     # The weights' volume must exist already: an empty new one would only fail later.
     named = {service.cache_volume: {"name": service.cache_volume}, service.model_volume: {"external": True}}
     volumes = {name: volume for name, volume in named.items() if not name.startswith("/")}
-    project = {"name": service.name, "services": {"vllm": container}, "volumes": volumes}
-    return dump(merged(project, service.site.patch or {}))
+    whole = {"name": service.name, "services": {"vllm": container}, "volumes": volumes}
+    patched: Json = merged(whole, service.site.patch or {})
+    return patched

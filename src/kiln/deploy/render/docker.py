@@ -27,16 +27,26 @@ def _model_access(service: Service, runtime: str) -> list[list[str]]:
     ]
 
 
+def _logging(service: Service, runtime: str) -> list[list[str]]:
+    if not service.rotates_logs or service.site.options("--log-driver", "--log-opt"):
+        return []
+    if runtime == "podman":  # it keeps one file, or else leaves the log to the journal
+        return [["--log-opt", f"max-size={spec.LOG_MEGABYTES * spec.LOG_FILES}mb"]]
+    limits = ["--log-opt", f"max-size={spec.LOG_MEGABYTES}m", "--log-opt", f"max-file={spec.LOG_FILES}"]
+    return [["--log-driver", "json-file", *limits]]
+
+
 def _lines(service: Service, runtime: str) -> list[list[str]]:
     """All that follows `run` or `create`."""
     address = f"[{service.bind}]" if ":" in service.bind else service.bind
     lines = [["--name", service.name], ["--restart", "unless-stopped" if service.restart else "no"]]
     if runtime == "podman":
-        lines += [["--device", f"nvidia.com/gpu={index}"] for index in range(service.gpus)]
+        lines += [["--device", f"nvidia.com/gpu={index}"] for index in service.gpu_ids or range(service.gpus)]
         # podman allows 2,048 threads, and each rank starts several pools as wide as the machine.
         lines += [["--pids-limit", "-1"]]
     else:
-        lines += [["--gpus", str(service.gpus)]] if service.gpus else []
+        chosen = f'"device={",".join(ids)}"' if (ids := service.gpu_ids) else str(service.gpus)  # a CSV field
+        lines += [["--gpus", chosen]] if service.gpus else []
         lines += [["--ulimit", "memlock=-1"]]  # for pinned memory; rootless podman may not raise it
     lines += [
         ["--shm-size", f"{service.shared_memory_gib}g"],
@@ -44,15 +54,17 @@ def _lines(service: Service, runtime: str) -> list[list[str]]:
         *_model_access(service, runtime),
         ["--mount", _mount(service.cache_volume, spec.CACHE)],
         ["--stop-timeout", str(service.stop_seconds)],
-        ["--health-cmd", shlex.join(service.health_check)],
-        ["--health-start-period", f"{service.load_seconds}s"],
+        *_logging(service, runtime),
     ]
+    if service.restart:  # a gate's server is watched by the gate, and must get no request but the gate's
+        lines += [["--health-cmd", shlex.join(service.health_check)]]
+        lines += [["--health-start-period", f"{service.load_seconds}s"]]
     if service.confined:
         # Compilers load what they build in /tmp, and Docker's tmpfs is noexec by default.
         lines += [["--read-only", "--tmpfs", "/tmp:rw,exec,mode=1777"]]
         lines += [["--cap-drop", "ALL", "--security-opt", "no-new-privileges"]]
-    lines += [["--env", API_KEY]]
-    lines += [["--env", f"{name}={value}"] for name, value in service.launch.env.items()]
+    lines += [["--env", name] for name in service.secret_names]
+    lines += [["--env", f"{name}={value}"] for name, value in service.env.items()]
     lines += [["--label", f"{name}={value}"] for name, value in service.all_labels.items()]
     lines += [service.site.extra_args] if service.site.extra_args else []
     return [*lines, [service.image_name], service.arguments]
@@ -82,4 +94,6 @@ def docker_argv(service: Service, runtime: str = "docker") -> list[str]:
 
 def docker_command(service: Service, runtime: str = "docker") -> str:
     lines = [[*client(runtime, service.site.host), "run", "--detach"], *_lines(service, runtime)]
-    return " \\\n  ".join(map(shlex.join, lines)) + "\n"
+    is_guarded = service.demands_key and not service.site.options("--env-file")
+    guard = f'export {API_KEY}="{spec.REQUIRED_KEY}" &&\n' if is_guarded else ""
+    return guard + " \\\n  ".join(map(shlex.join, lines)) + "\n"

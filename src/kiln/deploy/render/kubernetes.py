@@ -10,6 +10,7 @@ from kiln.formats.secrets import API_KEY
 
 _USER = 1000
 _PROBE_SECONDS = 10
+_RANK_GIB = 8
 PULL_SECONDS = 1800
 
 
@@ -21,33 +22,46 @@ def _volume(source: str | None) -> Json:
     return {"persistentVolumeClaim": {"claimName": source}}
 
 
-def _probe(service: Service, seconds: int) -> Json:
+def _probe(service: Service, seconds: int, *, period: int = _PROBE_SECONDS, token: bool = True) -> Json:
     """A probe that gives up after failing for so long."""
     get = {"path": "/health", "port": "http", **({"scheme": "HTTPS"} if service.tls else {})}
+    ask = {"exec": {"command": list(map(literal, service.health_check))}} if token else {"httpGet": get}
     return {
         # The kubelet has no certificate to show.
-        **({"tcpSocket": {"port": "http"}} if service.demands_certificate else {"httpGet": get}),
-        "periodSeconds": _PROBE_SECONDS,
-        "timeoutSeconds": _PROBE_SECONDS,
-        "failureThreshold": seconds // _PROBE_SECONDS,
+        **({"tcpSocket": {"port": "http"}} if service.demands_certificate else ask),
+        "periodSeconds": period,
+        "timeoutSeconds": 30 if token else period,
+        "failureThreshold": seconds // period,
+    }
+
+
+def _secret(service: Service, name: str) -> Json:
+    is_optional = not service.demands_key if name == API_KEY else name in service.absent
+    return {
+        "name": name,
+        "valueFrom": {"secretKeyRef": {"name": service.name, "key": name, "optional": is_optional}},
     }
 
 
 def _container(service: Service) -> Json:
-    key = {"secretKeyRef": {"name": service.name, "key": API_KEY, "optional": True}}
-    requests = {name: amount for name in ("cpu", "memory") if (amount := getattr(service.site, name))}
+    # A pod that requests nothing is the first to be evicted, and the last to get a core. vLLM keeps one core
+    # busy for each rank, one for the engine and one for the API.
+    requests = {
+        "cpu": service.site.cpu or str(service.gpus + 2),
+        "memory": service.site.memory or f"{service.shared_memory_gib + _RANK_GIB * service.gpus}Gi",
+    }
     container: Json = {
         "name": "vllm",
         "image": service.image_name,
         "args": [literal(word) for word in service.arguments],
         "env": [
-            {"name": API_KEY, "valueFrom": key},
-            *({"name": name, "value": literal(value)} for name, value in service.launch.env.items()),
+            *(_secret(service, name) for name in service.secret_names),
+            *({"name": name, "value": literal(value)} for name, value in service.env.items()),
         ],
         "ports": [{"name": "http", "containerPort": service.container_port}],
         "resources": {
             "limits": {"nvidia.com/gpu": service.gpus},
-            **({"requests": requests} if requests else {}),
+            "requests": requests,
         },
         "volumeMounts": [
             {"name": "model", "mountPath": spec.MODEL, "readOnly": True},
@@ -56,9 +70,9 @@ def _container(service: Service) -> Json:
             {"name": "tmp", "mountPath": "/tmp"},
         ],
         "startupProbe": _probe(service, service.load_seconds),
-        "readinessProbe": _probe(service, 30),
+        "readinessProbe": _probe(service, 30, token=False),
         # A restart costs a whole load, so a busy server gets the benefit of the doubt.
-        "livenessProbe": _probe(service, 180),
+        "livenessProbe": _probe(service, 180, period=30),
     }
     if service.confined:
         container["securityContext"] = {
@@ -92,6 +106,8 @@ def _pod(service: Service, pull_secret: str | None) -> Json:
         pod["imagePullSecrets"] = [{"name": secret}]
     if site.runtime_class:
         pod["runtimeClassName"] = site.runtime_class
+    if service.priority_class:
+        pod["priorityClassName"] = service.priority_class
     if site.node_selector:
         pod["nodeSelector"] = site.node_selector
     if service.confined:
@@ -117,18 +133,25 @@ def objects(service: Service, pull_secret: str | None = None) -> list[Json]:
     weights = {
         key: value for key, value in service.labels.items() if key in ("kiln.model-revision", "kiln.weights")
     }
+    scraping = {
+        "prometheus.io/scrape": "true",
+        "prometheus.io/port": str(service.container_port),
+        "prometheus.io/scheme": "https" if service.tls else "http",
+    }
     deployment: Json = {
         "apiVersion": "apps/v1",
         "kind": "Deployment",
         "metadata": {**metadata, "annotations": service.all_labels},
         "spec": {
-            "replicas": 1,
-            # A rolling update would wait for ever for the GPUs that the old pod holds.
-            "strategy": {"type": "Recreate"},
+            "replicas": service.site.replicas or 1,
+            # There are no spare GPUs, so one pod stops first. Its successor is queued for them meanwhile.
+            "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}},
+            # The time in which `kiln deploy` can refuse a pod, before the next one is stopped.
+            "minReadySeconds": _PROBE_SECONDS,
             "progressDeadlineSeconds": service.stop_seconds + PULL_SECONDS + service.load_seconds,
             "selector": {"matchLabels": selector},
             "template": {
-                "metadata": {"labels": selector, "annotations": weights},
+                "metadata": {"labels": selector, "annotations": weights | scraping},
                 "spec": _pod(service, pull_secret),
             },
         },
@@ -141,6 +164,9 @@ def objects(service: Service, pull_secret: str | None = None) -> list[Json]:
         "spec": {"selector": selector, "ports": ports},
     }
     deployment, entrance = (merged(item, patch.get(item["kind"], {})) for item in (deployment, entrance))
+    strategy = (deployment.get("spec") or {}).get("strategy") or {}
+    if strategy.get("type") == "Recreate":  # a patch's choice, beside which the API server takes no other
+        strategy.pop("rollingUpdate", None)
     _require_lists(deployment, "spec.template.spec.containers", "spec.template.spec.volumes")
     _require_lists(entrance, "spec.ports")
     return [deployment, entrance]

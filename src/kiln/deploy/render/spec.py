@@ -1,12 +1,18 @@
 """What every runtime is told, decided once."""
 
 import hashlib
+import ipaddress
 import json
 import re
-from dataclasses import dataclass, field
+import shlex
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
+from kiln.errors import UsageError
 from kiln.formats import stopping
+from kiln.formats.flags import Flags
 from kiln.formats.launch import NOT_TEXT, Launch
+from kiln.formats.secrets import API_KEY
 from kiln.release.ledger import profile
 from kiln.release.ledger.channel import Channel
 from kiln.release.ledger.entries import Entry
@@ -21,7 +27,13 @@ MODELS = "/srv/models"
 SHARED_MEMORY_GIB = 16
 # Reading hundreds of GB of weights from a slow disk, then compiling and capturing graphs.
 LOAD_SECONDS = 3600
-CHANNEL_LABEL, SETTINGS_LABEL = "kiln.channel", "kiln.settings"
+CHANNEL_LABEL, SETTINGS_LABEL, PROFILE_LABEL = "kiln.channel", "kiln.settings", "kiln.profile"
+# The image cannot know its own digest, and exports this one among its metrics.
+DIGEST_VARIABLE = "KILN_DIGEST"
+# A shell and Compose both stop at this if the variable is unset or empty.
+REQUIRED_KEY = f"${{{API_KEY}:?others can reach this server. Set a key or store --no-api-key with kiln site}}"
+LOG_MEGABYTES, LOG_FILES = 100, 5
+_LIVENESS = Path(__file__).parents[1] / "liveness.py"
 
 
 @dataclass(frozen=True)
@@ -43,6 +55,61 @@ class Service:
     site: Site = field(default_factory=Site)  # read only for the settings that have no field here
     # Docker forgets the digest of an image that it loads from a file, so that one runs under a tag.
     loaded: bool = False
+    profile: tuple[str, ...] = ()  # the flags of the image's own profile that a runtime must know
+    # A deploy finds the rest out from the runtime.
+    absent: frozenset[str] = frozenset()  # secrets that have no value, which must not stop a rollback
+    rotates_logs: bool = True  # not if the engine's own log driver sends them elsewhere
+    priority_class: str | None = None
+
+    @property
+    def flags(self) -> Flags:
+        return self.launch.serve_flags(self.profile)
+
+    @property
+    def env(self) -> dict[str, str]:
+        return {**self.launch.env, DIGEST_VARIABLE: self.image.digest}
+
+    @property
+    def secret_names(self) -> list[str]:
+        return list(dict.fromkeys([API_KEY, *(self.site.secret_env or ())]))
+
+    @property
+    def gpu_ids(self) -> list[str] | None:
+        """None leaves the choice to the runtime."""
+        chosen = self.site.gpu_ids
+        if chosen and len(chosen) < self.gpus:
+            raise UsageError(f"{self.name} takes {self.gpus} GPUs, and --gpu-ids names {len(chosen)}")
+        return chosen and chosen[: self.gpus]
+
+    @property
+    def is_exposed(self) -> bool:
+        """Whether another machine can reach the server."""
+        site = self.site
+        if site.on_host_network:
+            return not _is_loopback(str(self.flags.get("host")))
+        patched = (site.patch or {}).get("services", {}).get("vllm") or {}
+        more = [*site.options("--publish", "-p", "--publish-all", "-P"), *patched.get("ports", ())]
+        hosts = [
+            each.get("host_ip") if isinstance(each, dict) else str(each).rsplit(":", 2)[0] for each in more
+        ]
+        return site.runtime == "kubernetes" or not all(
+            _is_loopback(str(host)) for host in [self.bind, *hosts]
+        )
+
+    @property
+    def has_own_key(self) -> bool:
+        """Whether the release or the site gives the server a key in a way that kiln does not look into."""
+        own = json.dumps([self.site.extra_args, self.site.patch])
+        return bool(
+            self.flags.get("api-key")
+            or self.launch.env.get(API_KEY)
+            or re.search(rf'--api[-_]key|target={API_KEY}|{API_KEY},type=env|"{API_KEY}(=|": ?")', own)
+        )
+
+    @property
+    def demands_key(self) -> bool:
+        """Whether the server must not start without VLLM_API_KEY."""
+        return self.is_exposed and not (self.site.no_api_key or self.has_own_key or API_KEY in self.absent)
 
     @property
     def image_name(self) -> str:
@@ -74,19 +141,19 @@ class Service:
 
     @property
     def container_port(self) -> int:
-        return self.launch.serve_flags().number("port", PORT)
+        return self.flags.number("port", PORT)
 
     @property
     def tls(self) -> bool:
-        return bool(self.launch.serve_flags().get("ssl-certfile"))
+        return bool(self.flags.get("ssl-certfile"))
 
     @property
     def demands_certificate(self) -> bool:
-        return self.tls and self.launch.serve_flags().number("ssl-cert-reqs", 0) == 2
+        return self.tls and self.flags.number("ssl-cert-reqs", 0) == 2
 
     @property
     def shared_memory_gib(self) -> int:
-        return SHARED_MEMORY_GIB + self.launch.serve_flags().offloaded_gib
+        return SHARED_MEMORY_GIB + self.flags.offloaded_gib
 
     @property
     def load_seconds(self) -> int:
@@ -94,32 +161,41 @@ class Service:
 
     @property
     def stop_seconds(self) -> int:
-        return stopping.stop_seconds(self.launch.serve_flags())
+        return stopping.stop_seconds(self.flags)
 
     @property
     def health_check(self) -> tuple[str, ...]:
-        # http.client, unlike urllib, ignores the proxy settings that Docker injects.
-        place = f'"127.0.0.1", {self.container_port}, timeout=10'
-        if self.demands_certificate:
-            return "python3", "-c", f"import http.client as h; h.HTTPConnection({place}).connect()"
-        # The certificate is for the server's public name, and not for loopback.
-        unchecked = "context=ssl._create_unverified_context()"
-        secure = f"import http.client as h, ssl; c = h.HTTPSConnection({place}, {unchecked})"
-        connect = secure if self.tls else f"import http.client as h; c = h.HTTPConnection({place})"
-        return "python3", "-c", f'{connect}; c.request("GET", "/health"); exit(c.getresponse().status != 200)'
+        if self.demands_certificate:  # which the check does not have
+            return (
+                "python3",
+                "-c",
+                f"import socket; socket.create_connection(('127.0.0.1', {self.container_port}))",
+            )
+        # The kubelet restarts a container by itself.
+        restart = ["restart"] if self.restart and self.site.runtime != "kubernetes" else []
+        scheme = "https" if self.tls else "http"
+        return "python3", "-c", _LIVENESS.read_text("utf-8"), str(self.container_port), scheme, *restart
 
     @property
     def fingerprint(self) -> str:
         """Equal for two services of which neither needs a restart to become the other."""
         shown = ("format", "host", "load_timeout", "model_volume", "cache_volume", "gpus", "port", "bind")
-        rest = {key: value for key, value in self.site.to_json().items() if key not in shown}
+        ignored = (*shown, "no_api_key", "replicas")
+        rest = {key: value for key, value in self.site.to_json().items() if key not in ignored}
+        if self._sizes != replace(self, profile=())._sizes:
+            rest["profile"] = self._sizes
         release = [self.image.digest, self.launch.to_json(), self.labels.get("kiln.weights")]
         place = [self.model_volume, self.cache_volume, self.bind, self.port, self.gpus]
         return hashlib.sha256(json.dumps([release, place, rest], sort_keys=True).encode()).hexdigest()[:16]
 
     @property
+    def _sizes(self) -> tuple[int, ...]:
+        return self.container_port, self.tls, self.shared_memory_gib, self.stop_seconds
+
+    @property
     def all_labels(self) -> dict[str, str]:
-        return {**self.labels, SETTINGS_LABEL: self.fingerprint} if self.labels else {}
+        ours = {**self.labels, SETTINGS_LABEL: self.fingerprint} if self.labels else {}
+        return ours | ({PROFILE_LABEL: shlex.join(self.profile)} if self.profile else {})
 
 
 def service(channel: Channel, entry: Entry | None = None, site: Site | None = None) -> Service:
@@ -140,7 +216,7 @@ def service(channel: Channel, entry: Entry | None = None, site: Site | None = No
         entry.image,
         entry.launch,
         model_path=site.model_volume,
-        port=site.port or entry.launch.serve_flags().number("port", PORT),
+        port=site.port or entry.launch.serve_flags(entry.profile).number("port", PORT),
         bind="0.0.0.0" if site.on_host_network else site.bind or Service.bind,
         gpus=needed if site.gpus is None else site.gpus,
         cache=site.cache_volume,
@@ -148,7 +224,16 @@ def service(channel: Channel, entry: Entry | None = None, site: Site | None = No
         labels={key: NOT_TEXT.sub("\ufffd", value) for key, value in labels.items() if value},
         site=site,
         loaded=entry.bundle is not None,
+        profile=entry.profile,
+        priority_class=site.priority_class,
     )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def _plain(text: str) -> str:

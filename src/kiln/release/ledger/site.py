@@ -95,6 +95,22 @@ class Site:
         words = " ".join(self.extra_args or ())
         return self.runtime != "kubernetes" and bool(re.search(r"(^| )--net(work)?[= ]host( |$)", words))
 
+    def options(self, *names: str) -> list[str]:
+        """The values that --extra-args gives to any of these options of `docker run`."""
+        words, found = self.extra_args or [], []
+        for word, following in zip(words, [*words[1:], ""], strict=False):
+            for name in names:
+                if word == name:
+                    found.append(following)
+                elif word.startswith(f"{name}=") or (len(name) == 2 and word.startswith(name)):
+                    found.append(word.removeprefix(name).removeprefix("="))
+        return found
+
+    @property
+    def variable_names(self) -> list[str]:
+        """The variables that the site passes by name, so that their values stay out of the ledger."""
+        return [*(self.secret_env or ()), *filter(str.isidentifier, self.options("--env", "-e"))]
+
     def refusal(self, key: str) -> str:
         """Why a setting is one of the `misfits`."""
         if self.runtime in _ONLY_FOR.get(key, FORMATS):

@@ -18,6 +18,8 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
+
 import kiln as package
 from kiln.build import places
 from kiln.build.setup import tools
@@ -28,6 +30,10 @@ from tests.support.commands import kiln
 
 HERE = Path(__file__).parent
 PYTHON = Path(sys.executable).resolve()
+PODMAN = shutil.which("podman")
+IS_LONG = bool(os.environ.get("KILN_TEST_LONG_DEPLOYS"))
+LONG = pytest.mark.skipif(not IS_LONG, reason="it takes minutes; KILN_TEST_LONG_DEPLOYS=1 runs it")
+SETTLED = {"kiln-prod": "running", "kiln-prod.previous": "running"}
 LIMITS = ["nofile=4096:4096", "nproc=4096:4096"]  # podman's own are above what a confined CI host may grant
 
 
@@ -48,16 +54,21 @@ def finish(process):
 class Node:
     def __init__(self, folder, registry):
         self.folder, self.registry, self.port = folder, registry, free_port()
+        self.inside = []  # the words that run a command on the node, if it is a machine of its own
         self.ledger, self.model = folder / "releases.jsonl", folder / "the $model"
         self.model.mkdir()
         source = small_chat_model.prepare(places.cache() / "test-models" / small_chat_model.REVISION)
         for name in ("model.gguf", "config.json"):
             shutil.copy(source / name, self.model)
-        for name in ("site", "tmp"):
+        for name in ("site", "tmp", "bin"):
             (folder / name).mkdir()
         server = tools.find("llama-server")
         shutil.copy(HERE / "vllm.py", folder / "site/vllm")
         (folder / "site/vllm").chmod(0o755)
+        shutil.copy(HERE / "odd_server.py", folder / "site")
+        # No test may give this machine's own systemd a unit. test_reboot.py boots one of its own.
+        (folder / "bin/systemctl").write_text("#!/bin/sh\nexit 1\n")
+        (folder / "bin/systemctl").chmod(0o755)
         (folder / "site/llama-server").write_text(str(server))
         borrowed = {
             "/lib",
@@ -71,6 +82,7 @@ class Node:
         self.volumes.append(f"{Path('/bin/sh').resolve()}:/bin/sh:ro")  # for the health check
         self.environment = {
             "KILN_LEDGER": str(self.ledger),
+            "PATH": f"{folder}/bin:{os.environ['PATH']}",
             "TMPDIR": str(folder / "tmp"),
             "PYTHONPATH": f"{Path(package.__file__).parents[1]}:{HERE.parents[3]}",
             **registry.environment,
@@ -114,22 +126,25 @@ class Node:
 
     def podman(self, *words, check=True):
         done = subprocess.run(
-            ["podman", *map(str, words)], env=os.environ | self.environment, capture_output=True, text=True
+            [*self.inside, PODMAN, *map(str, words)],
+            env=os.environ | self.environment,
+            capture_output=True,
+            text=True,
         )
         assert not check or done.returncode == 0, done.stderr
         return done.stdout.strip()
 
-    def layout(self, name, flags=""):
+    def layout(self, name, flags="", **recorded):
         """A release whose server says `name` when asked what it is."""
         top = {
             "/flags": f"--tags {name} {flags}".encode(),
             "/usr/bin/vllm": "/site/vllm",
             "/usr/bin/python3": str(PYTHON),
         }
-        return oci.make_layout(self.folder / "layouts" / name, name, on_top=top)
+        return oci.make_layout(self.folder / "layouts" / name, name, on_top=top, **recorded)
 
-    def push(self, name, flags=""):
-        return kiln("push", self.layout(name, flags), f"{self.registry.host}/glm").last_line
+    def push(self, name, flags="", **recorded):
+        return kiln("push", self.layout(name, flags, **recorded), f"{self.registry.host}/glm").last_line
 
     def store_site(self, *more, runtime="podman"):
         place = ["--port", self.port, "--model-volume", self.model, "--cache-volume", "kernels"]
@@ -173,14 +188,31 @@ class Node:
         status, models = self.request("/v1/models")
         return models["data"][0]["tags"][0] if status == 200 else None
 
+    def takes(self, *keys):
+        """Those of the keys that get a completion. None stands for no key."""
+        ask = {"prompt": "Hi", "max_tokens": 1}
+        return [key for key in keys if self.request("/v1/completions", ask, key=key)[0] == 200]
+
+    def log(self, name):
+        done = subprocess.run(
+            [*self.inside, PODMAN, "logs", name], env=os.environ | self.environment, capture_output=True
+        )
+        return (done.stdout + done.stderr).decode()
+
+    def wrap_podman(self, script):
+        """From now on kiln's podman is this shell script, in which $PODMAN is the real one."""
+        wrapper = self.folder / "bin/podman"
+        wrapper.write_text(f"#!/bin/sh\nPODMAN={PODMAN}\n{script}")
+        wrapper.chmod(0o755)
+
     def containers(self):
         listed = json.loads(self.podman("ps", "--all", "--format=json"))
         return {item["Names"][0]: item["State"] for item in listed}
 
-    def launch(self, *words, module="kiln"):
+    def launch(self, *words, **variables):
         return subprocess.Popen(
-            [sys.executable, "-m", module, *map(str, words)],
-            env=os.environ | self.environment,
+            [*self.inside, sys.executable, "-m", "kiln", *map(str, words)],
+            env=os.environ | self.environment | variables,
             start_new_session=True,
             # A shell makes its background jobs ignore Ctrl-C, and these tests may be one.
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
@@ -193,7 +225,7 @@ class Node:
     def docker_api(self):
         """podman's Docker-compatible service. Yields its URL."""
         socket = self.folder / "api.sock"
-        command = ["podman", "system", "service", "--time=0", f"unix://{socket}"]
+        command = [PODMAN, "system", "service", "--time=0", f"unix://{socket}"]
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         with subprocess.Popen(command, env=os.environ | self.environment, **quiet) as service:
             try:

@@ -2,6 +2,7 @@
 """The `vllm` of the small images: `vllm serve MODEL FLAGS` becomes llama.cpp's server."""
 
 import os
+import runpy
 import sys
 from pathlib import Path
 
@@ -11,10 +12,12 @@ SPELT = {
     "--ssl-keyfile": "--ssl-key-file",
 }
 
+if " odd:" in Path("/flags").read_text():
+    runpy.run_path("/site/odd_server.py")
 model, *given = sys.argv[2:]
 words = [SPELT.get(part, part) for word in given for part in word.split("=", 1)]
 words += Path("/flags").read_text().split()
-if key := os.environ.get("VLLM_API_KEY"):
+if (key := os.environ.get("VLLM_API_KEY")) and "--api-key" not in given:
     words += ["--api-key", key]
 program = Path("/site/llama-server").read_text()
 fixed = (
