@@ -25,7 +25,7 @@ from kiln.system.progress import note
 SCHEMA = 1
 GATE = "gate"
 RENEW_SECONDS, LEASE_SECONDS = 10, 45
-# A holder that has been overtaken may have one command under way.
+# A holder that has been overtaken, or has ended, may have one command under way.
 _HANDOVER_SECONDS = 1.5
 
 
@@ -118,7 +118,11 @@ def _acquire(store: Store, ours: State, overtakes: Callable[[State], bool]) -> N
         unrenewed = time.monotonic() - first_seen.setdefault(version, time.monotonic())
         lives = _lives(state.keeper)
         is_held = bool(state.holder) and lives is not False and unrenewed < LEASE_SECONDS
-        if is_held and state.command == GATE and (lives or len(first_seen) > 1):
+        if (
+            is_held
+            and state.command == GATE
+            and (len(first_seen) > 1 or (lives and unrenewed > _HANDOVER_SECONDS))
+        ):
             raise KilnError(f"{state.who}'s `kiln gate` has the GPUs; interrupt it first")
         if is_held and (state.command == GATE or not overtakes(state)):
             if not told:

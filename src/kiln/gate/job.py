@@ -6,7 +6,8 @@ from functools import cache
 from itertools import combinations
 from pathlib import Path
 
-from kiln.deploy import render
+from kiln.deploy import lock, render
+from kiln.deploy.nodes import node_for
 from kiln.deploy.pinning import pinning
 from kiln.errors import KilnError, UsageError
 from kiln.formats import target
@@ -26,6 +27,7 @@ from kiln.gate.run.shell import Shell
 from kiln.gate.side import BASELINE, CANDIDATE, Side
 from kiln.release.ledger import admission, ledger_file
 from kiln.release.ledger.channel import Channel
+from kiln.release.ledger.site import Site
 from kiln.release.oci import site_bundles
 from kiln.release.oci.bundle import Bundle
 from kiln.release.oci.image import Image
@@ -58,6 +60,7 @@ class Job:
     root: Path  # where runs are kept
     releases: int  # how many the channel has had
     weights: dict[str, Listing]  # the sides' lists, by digest
+    deploy_lock: lock.Store | None = None
 
     @property
     def home(self) -> Path:
@@ -153,7 +156,18 @@ def make(
             )
     launcher = _launcher(plan, shell, baseline, candidates, channel)
     root = root or default_root(ledger)
-    return Job(ledger, name, plan, gates, launcher, trials, root, len(channel.releases), listings)
+    return Job(
+        ledger,
+        name,
+        plan,
+        gates,
+        launcher,
+        trials,
+        root,
+        len(channel.releases),
+        listings,
+        _deploy_lock(plan, channel),
+    )
 
 
 def _checkpoint(launch: Launch) -> tuple[str | None, str | None]:
@@ -182,6 +196,18 @@ def _gates(plan: Plan, channel: Channel) -> list[str]:
     if missing := [gate for gate in demanded if gate not in gates]:
         say(f"this run cannot promote, as {channel.name} also demands {', '.join(missing)}")
     return gates
+
+
+def _deploy_lock(plan: Plan, channel: Channel) -> lock.Store | None:
+    """The lock of the runtime in which this run stops and starts servers, if kiln deploys there."""
+    server = plan.server
+    if server.runtime in ("docker", "podman"):
+        site = Site(format=server.runtime)
+    elif server.runtime == "commands" and not server.spare and channel.deployments:
+        site = Site(**channel.deployments[-1][1].site)
+    else:
+        return None
+    return node_for(render.service(channel, site=site)).lock_store()
 
 
 def _launcher(plan: Plan, shell: Shell, baseline: Side, candidates: list[Side], channel: Channel) -> Launcher:

@@ -53,6 +53,7 @@ def make(folder: Path, pythons: list[str]) -> None:
                 partial / "tools",
             )
         _copy_kiln(partial / "lib/kiln")
+        shutil.move(partial / "lib/kiln/deploy/monitoring", partial)
         for python in pythons:
             _add_packages(partial / f"python{python}", python)
         (partial / "kiln").write_text(_LAUNCHER.format(pythons=", ".join(pythons)))

@@ -17,6 +17,7 @@ from tests.support.commands import attempt, kiln, refused, report
 KIT_STEPS = """
     kiln() { "$PYTHON" -S kit/kiln "$@"; }
     kiln site prod --format podman --gpus 0 --port "$PORT" --model-volume "$MODEL"
+    test -s kit/monitoring/rules.yml
     kiln weights "$MODEL" > sums
     kiln pin prod A.tar --model small --weights sums
     kiln deploy prod

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.host.deploy.node import SETTLED, finish, wait_for
+from tests.host.deploy.node import LONG, SETTLED, finish, wait_for
 from tests.host.deploy.node.fixtures import *  # noqa: F403
 from tests.support.commands import kiln, refused, report
 
@@ -55,10 +55,11 @@ def outcomes():
     return [line["outcome"] for line in report("history", "prod") if line["action"] == "deploy"]
 
 
+@LONG
 def test_after_kill_9_at_any_stage_the_same_rollback_goes_one_release_back(node, killed_at):
     node.store_site()
     for number in range(len(STAGES) + 1):
-        node.release(f"r{number}")
+        node.release(f"r{number}", flags="odd:none")
     kiln("deploy", "prod")
     for number, stage in reversed(list(enumerate(STAGES))):
         assert killed_at(stage, "rollback", "prod", "--deploy") == -signal.SIGKILL

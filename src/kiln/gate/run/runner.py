@@ -12,6 +12,7 @@ from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from pathlib import Path
 
+from kiln.deploy import lock
 from kiln.deploy.waiting import ServerFailure
 from kiln.errors import KilnError
 from kiln.formats.schema import Json
@@ -252,4 +253,6 @@ def _alone(job: Job) -> Iterator[None]:
                 held.enter_context(locks.held(path, "gating", timeout=0))
             except locks.Busy:
                 raise KilnError(refusal) from None
+        if job.deploy_lock:
+            held.enter_context(lock.held(job.deploy_lock, lock.GATE))
         yield

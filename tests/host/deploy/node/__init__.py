@@ -8,6 +8,8 @@ the machine's firewall.
 import http.client
 import json
 import os
+import re
+import secrets
 import shutil
 import signal
 import ssl
@@ -15,7 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -37,11 +39,11 @@ SETTLED = {"kiln-prod": "running", "kiln-prod.previous": "running"}
 LIMITS = ["nofile=4096:4096", "nproc=4096:4096"]  # podman's own are above what a confined CI host may grant
 
 
-def wait_for(condition, seconds=180):
+def wait_for(condition, seconds=180, pause=0.02):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
+        time.sleep(pause)
     return found
 
 
@@ -51,18 +53,25 @@ def finish(process):
     return process.returncode, out + err
 
 
+def programs():
+    """llama.cpp's server and a model for it. The first call needs the network."""
+    folder = places.cache() / "test-models" / small_chat_model.REVISION
+    return tools.find("llama-server"), small_chat_model.prepare(folder)
+
+
 class Node:
-    def __init__(self, folder, registry):
+    def __init__(self, folder, registry, images_in=None):
+        """`images_in` is another podman's store, whose images this one may read."""
+        self.outer_environment, self._images_in = dict(os.environ), images_in
         self.folder, self.registry, self.port = folder, registry, free_port()
         self.inside = []  # the words that run a command on the node, if it is a machine of its own
         self.ledger, self.model = folder / "releases.jsonl", folder / "the $model"
         self.model.mkdir()
-        source = small_chat_model.prepare(places.cache() / "test-models" / small_chat_model.REVISION)
+        server, source = programs()
         for name in ("model.gguf", "config.json"):
             shutil.copy(source / name, self.model)
         for name in ("site", "tmp", "bin"):
             (folder / name).mkdir()
-        server = tools.find("llama-server")
         shutil.copy(HERE / "vllm.py", folder / "site/vllm")
         (folder / "site/vllm").chmod(0o755)
         shutil.copy(HERE / "odd_server.py", folder / "site")
@@ -97,7 +106,7 @@ class Node:
                 netns = "slirp4netns"
                 http_proxy = false
                 default_ulimits = {json.dumps(LIMITS)}
-                volumes = {json.dumps(self.volumes)}
+                volumes = {json.dumps([] if self._images_in else self.volumes)}
                 [engine]
                 runtime = "runc"
                 cgroup_manager = "cgroupfs"
@@ -109,10 +118,11 @@ class Node:
             """,
             "CONTAINERS_STORAGE_CONF": f"""
                 [storage]
-                driver = "vfs"
+                driver = "{"overlay" if self._images_in else "vfs"}"
                 graphroot = "{folder}/root"
                 rootless_storage_path = "{folder}/root"
                 runroot = "{folder}/run"
+                options.additionalimagestores = {json.dumps([self._images_in] if self._images_in else [])}
             """,
             "CONTAINERS_REGISTRIES_CONF": f"""
                 [[registry]]
@@ -210,9 +220,10 @@ class Node:
         return {item["Names"][0]: item["State"] for item in listed}
 
     def launch(self, *words, **variables):
-        return subprocess.Popen(
+        mark = secrets.token_hex(8)
+        process = subprocess.Popen(
             [*self.inside, sys.executable, "-m", "kiln", *map(str, words)],
-            env=os.environ | self.environment | variables,
+            env=os.environ | self.environment | variables | {"KILN_TEST_LAUNCH": mark},
             start_new_session=True,
             # A shell makes its background jobs ignore Ctrl-C, and these tests may be one.
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
@@ -220,6 +231,25 @@ class Node:
             stderr=subprocess.PIPE,
             text=True,
         )
+        process.mark = mark
+        return process
+
+    def kill(self, process):
+        """kill -9 a launched kiln, its forks and the clients that they run. Containers live on."""
+
+        def members():
+            for folder in Path("/proc").glob("[0-9]*"):
+                with suppress(OSError):
+                    is_ours = process.mark.encode() in (folder / "environ").read_bytes()
+                    command = (folder / "cmdline").read_bytes()
+                    if is_ours and not re.search(rb"conmon|slirp4netns|runc|\0cleanup\0", command):
+                        yield int(folder.name)
+
+        # All are stopped first, so that none sees another die and makes up for it.
+        for how in (signal.SIGSTOP, signal.SIGSTOP, signal.SIGKILL):
+            for member in list(members()):
+                with suppress(ProcessLookupError):
+                    os.kill(member, how)
 
     @contextmanager
     def docker_api(self):
@@ -236,15 +266,16 @@ class Node:
 
 
 @contextmanager
-def opened():
+def opened(**how):
     # A socket's path may be only about a hundred bytes long.
     # A container's exit starts a podman of its own, which may still write there as the folder is removed.
     with tempfile.TemporaryDirectory(prefix="kiln-", dir="/var/tmp", ignore_cleanup_errors=True) as scratch:
         folder = Path(scratch)
         with Registry(folder / "registry") as registry:
-            node = Node(folder, registry)
+            node = Node(folder, registry, **how)
             try:
                 yield node
             finally:
                 node.podman("rm", "--all", "--force", "--time=0", check=False)
-                node.podman("rmi", "--all", "--force", check=False)
+                if not how:
+                    node.podman("rmi", "--all", "--force", check=False)

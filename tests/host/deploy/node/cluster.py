@@ -12,6 +12,7 @@ from contextlib import contextmanager
 
 from kiln.build import places
 from kiln.build.setup import apt, tools
+from tests.host.deploy import node as nodes
 from tests.host.deploy.kubernetes import api_server
 from tests.host.deploy.node import machine, wait_for
 from tests.support import oci
@@ -72,7 +73,8 @@ def programs():
         apt.unpack(
             "containerd containernetworking-plugins", debian, elsewhere="the tests need Debian's containerd"
         )
-    for name in ("etcd", "kubectl", "llama-server"):
+    nodes.programs()
+    for name in ("etcd", "kubectl"):
         tools.find(name)
     return debian, tools.installed("kube-apiserver").parent
 
@@ -130,6 +132,17 @@ class Cluster:
 
 
 @contextmanager
+def _logs_shown(folder):
+    """pytest shows them if the test fails."""
+    try:
+        yield
+    finally:
+        for name in ("boot", "containerd", "scheduler", "kubelet"):
+            if (log := folder / f"{name}.log").exists():
+                print(log.name, *(line[:400] for line in log.read_text().splitlines()[-12:]), sep="\n")
+
+
+@contextmanager
 def cluster(node, gpus):
     """It has the namespace `glm` at the `restricted` level, with the node's model in the claim `weights`."""
     folder, (debian, kubernetes) = node.folder / "cluster", programs()
@@ -144,7 +157,7 @@ def cluster(node, gpus):
     }.items():
         (folder / name).write_text(text)
     made = Cluster(node, folder)
-    with api_server(folder), machine.booted(_BOOT.format(**names), folder / "boot.log"):
+    with _logs_shown(folder), api_server(folder), machine.booted(_BOOT.format(**names), folder / "boot.log"):
         made.create("Namespace", NAMESPACE, metadata={"name": NAMESPACE, "labels": RESTRICTED})
         made.create("RuntimeClass", "nvidia", "node.k8s.io/v1", handler="nvidia")
         size, access = {"storage": "1Gi"}, {"accessModes": ["ReadOnlyMany"]}
@@ -154,7 +167,7 @@ def cluster(node, gpus):
             spec=access | {"capacity": size, "hostPath": {"path": str(node.model)}},
         )
         made.create("PersistentVolumeClaim", "weights", spec=access | {"resources": {"requests": size}})
-        wait_for(lambda: " Ready" in made.kubectl("get", "nodes", check=False), 120)
+        wait_for(lambda: " Ready" in made.kubectl("get", "nodes", check=False), 40, pause=1)
         status = {"status": {key: {"nvidia.com/gpu": str(gpus)} for key in ("capacity", "allocatable")}}
         made.kubectl(
             "patch", "node", "localhost", "--subresource=status", "--type=merge", "-p", json.dumps(status)

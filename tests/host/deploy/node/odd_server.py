@@ -1,15 +1,14 @@
-"""A server with the faults that no real one has on demand. /flags names its release and its fault."""
+"""A server with the faults that no real one has on demand. /flags names its release, fault and port."""
 
 import json
 import os
 import signal
-import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-_, NAME, FAULT = Path("/flags").read_text().split()
+_, NAME, FAULT, *PORT = Path("/flags").read_text().split()
 KEY = None if FAULT == "odd:open" else os.environ.get("VLLM_API_KEY")
 FEATURES = """kiln_feature_active{feature="fast-load",rank="0",reason=""} 1.0
 kiln_feature_active{feature="fused-decode",rank="3",reason="needs \\"sm_90\\""} 0.0
@@ -45,5 +44,4 @@ def stop(*_):
 
 
 signal.signal(signal.SIGTERM, stop)
-port = sys.argv[sys.argv.index("--port") + 1] if "--port" in sys.argv else 8000
-ThreadingHTTPServer(("", int(port)), Handler).serve_forever()
+ThreadingHTTPServer(("", int(PORT[0]) if PORT else 8000), Handler).serve_forever()

@@ -194,6 +194,7 @@ class Container(Launcher):
             image=Reference.parse(side.image),
             launch=replace(side.launch, args=args),
             confined=side.record is not None,
+            profile=profile.runtime_flags(side.record),
             gpus=profile.gpus(side.record, side.launch) if named is None else named,
             bind=bind,
             port=port,
