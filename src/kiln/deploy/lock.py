@@ -71,10 +71,11 @@ class Lock:
         return self._ours(*self.store.read())
 
     def note(self, **changes: str) -> None:
-        """Renew the lease, with these changes to the state."""
+        """Make these changes to the state. With none, renew the lease."""
         for _ in polling(LEASE_SECONDS):
             version, state = self.store.read()
-            if self.store.swap(version, replace(self._ours(version, state), **changes)):
+            wanted = replace(self._ours(version, state), **changes)
+            if (changes and wanted == state) or self.store.swap(version, wanted):
                 return
         raise KilnError("the runtime does not keep what kiln writes to its deploy lock")
 

@@ -50,8 +50,9 @@ class Rollout:
     def check(self, channel: Channel, entry: Entry) -> None:
         """Get the image, and refuse now what would fail later. No server is touched."""
         node = self._node(channel, entry)
-        self._require_fresh(channel, node.lock_store().read()[1], node.serving())
-        self._check(channel, entry, node)
+        if node.service.fingerprint not in self._checked:
+            self._require_fresh(channel, node.lock_store().read()[1], node.serving())
+            self._check(channel, entry, node)
 
     def _require_fresh(self, channel: Channel, state: lock.State, old: Observed | None) -> None:
         """A copy of the ledger that lacks a move could bring back a release that has been withdrawn."""

@@ -20,8 +20,11 @@ DASHBOARD_QUERIES = [target["expr"] for panel in PANELS for target in panel["tar
 
 def program(name):
     folder = places.cache() / "tools/debian-prometheus"
-    if not folder.exists():
-        apt.unpack("prometheus promtool", folder, elsewhere="the tests need Debian's prometheus and promtool")
+    if not (folder / "usr/bin" / name).exists():
+        # From Debian 13 on, promtool is a package of its own.
+        is_apart = subprocess.run(["apt-cache", "show", "promtool"], capture_output=True).returncode == 0
+        packages = "prometheus promtool" if is_apart else "prometheus"
+        apt.unpack(packages, folder, elsewhere="the tests need Debian's prometheus")
     return folder / "usr/bin" / name
 
 

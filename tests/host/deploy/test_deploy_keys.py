@@ -72,8 +72,18 @@ def test_a_server_that_others_can_reach_has_a_key_unless_the_site_says_otherwise
     kiln("deploy", "prod")
     kiln("site", "prod", "--unset=no-api-key")
     assert "api key: a request with no API key" in attempt("status", "prod", "--live").out
-    for words in ([], ["--extra-args=--network host"]):
-        assert "would answer anybody" in refused("deploy", "prod", *words)
+    assert "would answer anybody" in refused("deploy", "prod")
+    kiln(
+        "site",
+        "other",
+        "--format=podman",
+        "--gpus=0",
+        "--model-volume",
+        node.model,
+        "--extra-args=--net=host",
+    )
+    kiln("pin", "other", report("status", "prod")["image"])
+    assert "would answer anybody" in refused("deploy", "other")
     assert node.serving() == "B"
     assert "has no API key" in kiln("rollback", "prod", "--deploy").err
     assert node.serving() == "A"

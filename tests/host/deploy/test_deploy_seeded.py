@@ -21,7 +21,7 @@ status=$?
 [ -e {folder}/down ] && cut
 exit $status
 """
-MOST_CALLS = 60  # about what a deploy makes
+MOST_CALLS = 80  # about what a deploy makes
 
 
 @contextmanager

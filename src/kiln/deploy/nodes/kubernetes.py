@@ -322,11 +322,10 @@ class Kubernetes(Node):
         arrivals = self._arrivals(deployment) if deployment else []
         # The one that has failed, or else the newest.
         for pod in sorted(arrivals, key=lambda pod: pods.status_of(pod).get("restartCount", 0))[-1:]:
-            earlier = ["--previous"] if pods.status_of(pod).get("restartCount") else []
-            said = self.client.call(
-                "logs", pod["metadata"]["name"], f"--container={pods.CONTAINER}", *earlier
-            )
-            return said.output if said.ok else ""
+            # Which of the two holds the crash depends on where the kubelet is in its restarts.
+            command = ["logs", pod["metadata"]["name"], f"--container={pods.CONTAINER}"]
+            both = [self.client.call(*command, *which, record=False) for which in ([], ["--previous"])]
+            return max((said.output for said in both if said.ok), key=len, default="")
         return ""
 
     def log_command(self, options: list[str]) -> list[str] | None:

@@ -9,6 +9,7 @@ from kiln.errors import KilnError
 
 _KEY = "kiln.lock"
 _SECONDS = 20
+_SPARE_VERSIONS = 5  # removing each at once would slow a rollback
 
 
 class Volumes:
@@ -37,7 +38,8 @@ class Volumes:
         if not said.ok and max(versions, default=0) < number:
             raise KilnError(self._client.failure("volume create", said))
         newest = max(versions, default=0)
-        if older := [f"{self._prefix}{each}" for each in versions if each < newest]:
+        older = [f"{self._prefix}{each}" for each in versions if each < newest]
+        if len(older) > (_SPARE_VERSIONS if state.holder else 0):
             self._client.call("volume", "rm", *older, timeout=_SECONDS)
         return newest == number and versions[number] == state
 

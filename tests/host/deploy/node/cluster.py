@@ -21,6 +21,11 @@ from tests.support.commands import kiln
 NAMESPACE, ADDRESS = "glm", "198.51.100.1"
 RESTRICTED = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}
 _BOOT = """
+for setting in vm/overcommit_memory kernel/panic kernel/panic_on_oops \
+    kernel/keys/root_maxkeys kernel/keys/root_maxbytes vm/panic_on_oom
+do  # The kubelet insists on setting these, so it is given copies.
+    copy=$(mktemp -p /run); cat /proc/sys/$setting > $copy; mount --bind $copy /proc/sys/$setting
+done
 mount --make-rshared /
 ip address add {address}/32 dev lo
 export PATH={debian}/usr/bin:{programs}:$PATH
@@ -54,7 +59,7 @@ _KUBELET = {
     "kind": "KubeletConfiguration",
     "authentication": {"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
     "authorization": {"mode": "AlwaysAllow"},
-    "featureGates": {"KubeletInUserNamespace": True},  # it then bears kernel settings that it may not change
+    "featureGates": {"KubeletInUserNamespace": True},  # it then bears limits that it may not raise
     "failSwapOn": False,
     "makeIPTablesUtilChains": False,
     "evictionHard": {"memory.available": "1Mi"},
@@ -139,7 +144,7 @@ def _logs_shown(folder):
     finally:
         for name in ("boot", "containerd", "scheduler", "kubelet"):
             if (log := folder / f"{name}.log").exists():
-                print(log.name, *(line[:400] for line in log.read_text().splitlines()[-12:]), sep="\n")
+                print(log.name, *(line[:250] for line in log.read_text().splitlines()[-6:]), sep="\n")
 
 
 @contextmanager
