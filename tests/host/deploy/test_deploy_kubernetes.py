@@ -124,7 +124,8 @@ def test_replicas_are_replaced_one_at_a_time_and_the_first_failure_undoes_the_sw
     before = {pod["metadata"]["uid"] for pod in site.pods()}
     node.release("B", flags="--no-such-flag")
     with fewest_ready(site) as counts:
-        assert "invalid argument: --no-such-flag" in refused("deploy", "prod")
+        message = refused("deploy", "prod")
+    assert "invalid argument: --no-such-flag" in message, message
     assert (min(counts), len(before & {pod["metadata"]["uid"] for pod in site.pods()})) == (1, 1)
     assert (releases(site), report("status", "prod", "--live")["image"]) == (["A", "A"], a)
 

@@ -56,8 +56,12 @@ def test_compose_accepts_the_file(rendered, tmp_path):
     assert undoubled(service["environment"]["NOTE"]) == ODD
     assert service["environment"]["VLLM_API_KEY"] == "from the shell"
     assert service["deploy"]["resources"]["reservations"]["devices"][0]["count"] == 4
+    assert service["logging"]["options"] == {"max-size": "100m", "max-file": "5"}
     assert (service["shm_size"], service["ports"][0]["published"]) == (str(16 * 2**30), "9000")
-    other = config("prod", "--model-volume", "weights", "--cache-volume", "/var/cache/glm")
+    other = config(
+        "prod", "--model-volume", "weights", "--cache-volume", "/var/cache/glm", "--gpu-ids=4,5,6,7"
+    )
+    assert other["deploy"]["resources"]["reservations"]["devices"][0]["device_ids"] == ["4", "5", "6", "7"]
     assert [volume["type"] for volume in other["volumes"]] == ["volume", "bind"]
 
 
@@ -93,11 +97,11 @@ def test_kubernetes_accepts_the_manifest_and_its_pod(rendered, tmp_path):
 
     (container,) = pod["containers"]
     assert deployment["metadata"]["annotations"]["kiln.reason"] == REASON
-    assert deployment["spec"]["strategy"] == {"type": "Recreate"}
+    assert deployment["spec"]["strategy"]["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}
     assert container["image"] == IMAGE
     assert [undoubled(word) for word in container["args"]] == ARGUMENTS
-    assert [undoubled(item["value"]) for item in container["env"][1:]] == [ODD, "yes"]
-    assert container["resources"]["requests"] == {"nvidia.com/gpu": "4"}
+    assert [undoubled(item["value"]) for item in container["env"][1:]] == [ODD, "yes", digest("a")]
+    assert container["resources"]["requests"] == {"nvidia.com/gpu": "4", "cpu": "6", "memory": "48Gi"}
     load = container["startupProbe"]["periodSeconds"] * container["startupProbe"]["failureThreshold"]
     assert deployment["spec"]["progressDeadlineSeconds"] > load == 3600
     assert pod["volumes"][0]["hostPath"]["path"] == WEIGHTS
@@ -138,11 +142,26 @@ def test_the_docker_client_asks_for_the_right_container(rendered, tmp_path):
     ):
         threading.Thread(target=engine.serve_forever, args=[0.02], daemon=True).start()
         own = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "DOCKER_HOST": f"unix://{folder}/s"}
-        command = ["sh", "-c", rendered("Acme_Corp", "--model-volume", WEIGHTS)]
+        command = ["sh", "-c", rendered("Acme_Corp", "--model-volume", WEIGHTS, "--gpu-ids=4,5,6,7")]
         done = subprocess.run(command, env=own, capture_output=True, check=False)
         engine.shutdown()
     assert len(asked) == 1, done.stderr
     container, host = asked[0], asked[0]["HostConfig"]
     assert (container["Image"], container["Cmd"]) == (IMAGE, ARGUMENTS)
     assert host["Mounts"][0] == {"Type": "bind", "Source": WEIGHTS, "Target": "/model", "ReadOnly": True}
-    assert (host["DeviceRequests"][0]["Count"], host["ShmSize"]) == (4, 16 * 2**30)
+    assert (host["DeviceRequests"][0]["DeviceIDs"], host["ShmSize"]) == (["4", "5", "6", "7"], 16 * 2**30)
+    assert host["LogConfig"] == {"Type": "json-file", "Config": {"max-size": "100m", "max-file": "5"}}
+
+
+def test_what_is_rendered_for_an_open_address_does_not_start_without_a_key(rendered, tmp_path):
+    def starts(runtime, key, *words):
+        text = rendered("prod", f"--format={runtime}", "--bind=0.0.0.0", *words)
+        command = ["sh", "-c", f"docker() {{ :; }}\n{text}"]
+        if runtime == "compose":
+            command = [tools.find("docker-compose"), "--file=-", "config"]
+        own = {"HOME": str(tmp_path), **({"VLLM_API_KEY": key} if key else {})}
+        return subprocess.run(command, input=text.encode(), env=own, capture_output=True).returncode == 0
+
+    for runtime in ("docker", "compose"):
+        assert (starts(runtime, None), starts(runtime, "a-key")) == (False, True)
+        assert starts(runtime, None, "--no-api-key")

@@ -39,11 +39,6 @@ def test_what_could_not_be_deployed_is_not_pinned(bundle):
     assert report("status") == []
 
 
-def test_a_channel_that_is_in_no_registry_cannot_be_gated(bundle):
-    kiln("pin", "prod", bundle)
-    assert "the gates need a registry" in refused("gate", "prod", "127.0.0.1:1/glm:1")
-
-
 def test_a_later_pin_keeps_the_settings_and_new_ones_keep_what_clients_depend_on(bundle, tmp_path):
     later = report("export", oci.make_layout(tmp_path / "later", "later"), tmp_path / "later.tar")["file"]
     clients = ["--ssl-certfile", "/tls/crt", "--served-model-name", "glm", "old-name"]

@@ -9,6 +9,8 @@ from kiln.deploy.render import kubernetes
 from kiln.deploy.render.patch import merged
 from kiln.formats.launch import Launch
 from kiln.release.ledger import ledger_file
+from kiln.release.ledger.site import Site
+from tests.support import oci
 from tests.support.commands import kiln, refused, report
 from tests.support.ledgers import digest, entry, write
 
@@ -66,13 +68,16 @@ def test_podman_gets_room_for_threads_and_a_way_past_selinux():
 )
 def test_ports_and_probes_follow_the_pinned_flags(path, more, probe):
     write(path, entry("c", launch=Launch(args=("--port", "9443", "--shutdown-timeout=300", *more))))
-    deployment, _ = kubernetes.objects(render.service(ledger_file.read(path).channel("prod")))
+    channel = ledger_file.read(path).channel("prod")
+    deployment, _ = kubernetes.objects(render.service(channel, site=Site(format="kubernetes")))
     pod = deployment["spec"]["template"]["spec"]
     [container] = pod["containers"]
     assert (container["ports"][0]["containerPort"], pod["terminationGracePeriodSeconds"]) == (9443, 320)
-    assert all(
-        probe.items() <= container[f"{kind}Probe"].items() for kind in ("startup", "readiness", "liveness")
-    )
+    assert probe.items() <= container["readinessProbe"].items()
+    for asks in (container["startupProbe"], container["livenessProbe"]):
+        if "tcpSocket" not in probe:
+            assert asks["exec"]["command"][-2:] == ["9443", probe["httpGet"].get("scheme", "http").lower()]
+        assert ("tcpSocket" in asks) == ("tcpSocket" in probe)
     assert "--publish 127.0.0.1:80:9443" in kiln("render", "prod", "--port=80").out
     assert "target: 9443" in kiln("render", "prod", "--format=compose").out
 
@@ -98,6 +103,10 @@ def test_a_patch_merges_by_key_and_by_name():
         (["--extra-args=--env=HF_TOKEN=abc"], "holds a secret"),
         (["--extra-args=--name other"], "cannot hold --name"),
         (["--host=tcp://me:password@gpu1"], "holds a secret"),
+        (["--gpu-ids=0,0"], "one GPU twice"),
+        (["--gpu-ids=all"], "indices or UUIDs"),
+        (["--format=kubernetes", "--replicas=0"], "at least 1"),
+        (["--replicas=2"], "does not apply to docker"),
         (["--port=1", "--unset=port"], "both set and unset"),
     ],
 )
@@ -192,3 +201,44 @@ def test_on_the_hosts_network_no_address_is_promised(words):
 
 def test_render_advises_a_stop_that_drains_on_the_sites_own_host():
     assert "docker --context gpu1 stop kiln-prod && " in kiln("render", "prod", "--host=gpu1").err
+
+
+def test_what_the_images_own_profile_sets_reaches_the_runtime(path):
+    serve = {
+        "args": ["--port", "9443", "--shutdown-timeout", "300", "--kv-offloading-size", "128"],
+        "env": {},
+    }
+    kiln("export", oci.make_layout(path.with_name("layout"), serve=serve), "glm.tar")
+    kiln("pin", "prod", "glm.tar")
+    for part in ("127.0.0.1:9443:9443", "--stop-timeout 320", "--shm-size 144g"):
+        assert part in kiln("render", "prod").out
+    kiln("pin", "prod", "glm.tar", "--serve-args=--port 9000")
+    assert "127.0.0.1:9000:9000" in kiln("render", "prod").out
+
+
+def test_a_release_gets_the_first_of_the_chosen_gpus_and_is_refused_too_few():
+    assert "gpu=7" in kiln("render", "prod", "--format=podman", "--gpu-ids=7,6,5,4,3").out
+    assert "gpu=3" not in kiln("render", "prod", "--format=podman", "--gpu-ids=7,6,5,4,3").out
+    assert "takes 4 GPUs, and --gpu-ids names 2" in refused("render", "prod", "--gpu-ids=0,1", status=2)
+
+
+@pytest.mark.parametrize(
+    ("words", "is_open"),
+    [
+        ([], False),
+        (["--bind=::1", "--extra-args=-p 127.0.0.1:9000:8000"], False),
+        (["--bind=::"], True),
+        (["--bind=192.0.2.1"], True),
+        (["--extra-args=--network host"], True),
+        (["--extra-args=-p9000:8000"], True),
+        (["--extra-args=--publish=192.0.2.1:9000:8000"], True),
+        (["--extra-args=-P"], True),
+    ],
+)
+def test_every_way_to_let_others_reach_a_server_demands_a_key(words, is_open):
+    assert ("VLLM_API_KEY:?" in kiln("render", "prod", *words).out) == is_open
+
+
+def test_the_kubernetes_secret_is_optional_only_if_the_site_says_so():
+    assert "optional: false" in kiln("render", "prod", "--format=kubernetes").out
+    assert "optional: true" in kiln("render", "prod", "--format=kubernetes", "--no-api-key").out

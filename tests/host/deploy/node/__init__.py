@@ -242,7 +242,9 @@ class Node:
                 with suppress(OSError):
                     is_ours = process.mark.encode() in (folder / "environ").read_bytes()
                     command = (folder / "cmdline").read_bytes()
-                    if is_ours and not re.search(rb"conmon|slirp4netns|runc|\0cleanup\0", command):
+                    if is_ours and not re.search(
+                        rb"conmon|slirp4netns|rootlessport|runc|\0cleanup\0", command
+                    ):
                         yield int(folder.name)
 
         # All are stopped first, so that none sees another die and makes up for it.
