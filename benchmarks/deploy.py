@@ -1,4 +1,4 @@
-"""Measure what kiln adds to a rollback's time without service, and how fast it hashes weights.
+"""Measure a rollback's added time without service and how soon it begins, and how fast kiln hashes weights.
 
     PYTHONPATH=src:. python3 benchmarks/deploy.py
 
@@ -16,9 +16,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from tests.host.deploy.node import finish, opened
+from tests.host.deploy.node import finish, opened, wait_for
 
 ADDED_SECONDS = 3
+BEGIN_SECONDS = 10
 HASHING_RATIO = 1.5
 SHARDS, SHARD_MIB = 8, 128
 
@@ -39,8 +40,8 @@ def gap(node, switch):
     return silent, time.perf_counter() - began
 
 
-def kiln(node, *words):
-    status, said = finish(node.launch(*words))
+def kiln(node, *words, **variables):
+    status, said = finish(node.launch(*words, **variables))
     if status:
         sys.exit(said)
 
@@ -54,16 +55,50 @@ def rollbacks(node, repeats):
     node.store_site()
     images = [node.release("A", "--weights", node.model), node.release("B")]
     kiln(node, "deploy", "prod")
+    place = [f"--publish=127.0.0.1:{node.port}:8000", f"--volume={node.model}:/model:ro"]
+    node.podman("create", "--name=floor", *place, node.push("floor"), "/model")
     rows = []
     for number in range(repeats):
         back = ["rollback", "prod", "--deploy", "--to", images[number % 2]]
         ours, whole = gap(node, partial(kiln, node, *back))
-        pair = ("kiln-prod", "kiln-prod.previous")
+        pair = ("kiln-prod", "floor")
         floors = [gap(node, partial(by_hand, node, *names))[0] for names in (pair, pair[::-1])]
         rows.append((ours - statistics.mean(floors), ours, statistics.mean(floors), whole))
     added, ours, floor, whole = map(statistics.median, zip(*rows, strict=True))
     detail = f"s ({ours:.2f} s against {floor:.2f} s; the whole command {whole:.1f} s)"
     return "added time without service", added, ADDED_SECONDS, detail
+
+
+def urgency(node, repeats):
+    """The longest time from typing a rollback to its first `podman stop`, beside a deploy that is stuck."""
+    stops, stalled = node.folder / "stops", node.folder / "stalled"
+    node.wrap_podman(
+        f"""[ "$1" = stop ] && [ -n "$IS_ROLLBACK" ] && date +%s.%N >> {stops}
+        [ "$1" = pull ] && [ -n "$STALLS" ] && touch {stalled} && exec sleep 3600
+        exec $PODMAN "$@" """
+    )
+    good = node.release("good", flags="odd:none")
+    stuck = {
+        "a completion hangs": ("odd:hangs", {}, lambda: "a completion hangs" in node.log("kiln-prod.next")),
+        "a pull stalls": ("odd:none", {"STALLS": "1"}, stalled.exists),
+        "a drain goes on": ("odd:none", {}, lambda: "told to stop" in node.log("kiln-prod")),
+    }
+    worst = dict.fromkeys(stuck, 0.0)
+    for number in range(repeats):
+        for kind, (flags, variables, is_stuck) in stuck.items():
+            node.release("bad", flags="odd:drains")
+            kiln(node, "deploy", "prod")
+            node.release(f"{kind.split()[1]}-{number}", flags=flags)
+            for file in (stops, stalled):
+                file.unlink(missing_ok=True)
+            with node.launch("deploy", "prod", **variables) as other:
+                wait_for(is_stuck, pause=0.2)
+                began = time.time()
+                kiln(node, "rollback", "prod", "--deploy", "--to", good, IS_ROLLBACK="1")
+                node.kill(other)
+            worst[kind] = max(worst[kind], float(stops.read_text().split()[0]) - began)
+    detail = ", ".join(f"{seconds:.1f} s while {kind}" for kind, seconds in worst.items())
+    return "time until a rollback begins", max(worst.values()), BEGIN_SECONDS, f"s ({detail})"
 
 
 def hashing(node, repeats):
@@ -102,7 +137,7 @@ def main():
     missed = False
     with opened() as node:
         os.environ.update(node.environment)
-        for measure in (rollbacks, hashing):
+        for measure in (rollbacks, urgency, hashing):
             name, value, target, unit = measure(node, repeats)
             missed |= value >= target
             print(

@@ -56,8 +56,9 @@ def _registry() -> Path:
 def host_tests(arguments: Sequence[str]) -> bool:
     """Whether any test ran."""
     podman.install("slirp4netns", "openssl", "git")
-    if not shutil.which("ssh"):
-        apt.install("openssh-client", elsewhere="the tests need ssh; install it")
+    for program, package in {"ssh": "openssh-client", "ip": "iproute2", "systemctl": "systemd"}.items():
+        if not shutil.which(program):
+            apt.install(package, elsewhere=f"the tests need {program}; install it")
     env = {**os.environ, "PATH": f"{os.environ['PATH']}:{_registry()}"}
     pytest = [str(venv.python("tests")), "-m", "pytest", "--durations=10", *(arguments or _HOST)]
     done = programs.run(pytest, cwd=places.flake(), env=env, timeout=None, stdin="inherit", output="shown")

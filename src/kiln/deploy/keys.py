@@ -17,18 +17,25 @@ class Decision:
     must_ask: bool  # the new server is a failure if it answers without a key
 
 
-def decide(node: Node, old: Observed | None, *, is_rollback: bool) -> Decision:
-    """Give the node the values for its new server. Those that nobody offers are the old server's."""
+def decide(node: Node, old: Observed | None, *, is_rollback: bool, is_urgent: bool) -> Decision:
+    """Give the node the values for its new server. Those that nobody offers are the old server's.
+
+    A rollback is never refused. It `is_urgent` as `rollback --deploy`, and not as a later `deploy`.
+    """
     service, offered, held = node.service, node.offered_values(), node.held_values(old)
     wanted = [API_KEY, *service.site.variable_names]
     kept = {name: held[name] for name in wanted if held.get(name) and name not in offered}
     for name in kept:
         note(f"{name} is not set {node.source_of_values}, so the new server keeps the old one's")
     # Whoever rolls back at night may have no key, or one that has been revoked.
-    if is_rollback and held.get(API_KEY) and offered.get(API_KEY, held[API_KEY]) != held[API_KEY]:
+    keeps_key = is_urgent or (is_rollback and not offered.get(API_KEY))
+    if keeps_key and held.get(API_KEY) and offered.get(API_KEY, held[API_KEY]) != held[API_KEY]:
         note(f"{API_KEY} {node.source_of_values} is not the running server's key")
         kept[API_KEY] = held[API_KEY]
-    node.values = values = offered | kept
+    values = offered | kept
+    node.values = {
+        name: values[name] for name in wanted if name in values
+    }  # the client reads the rest itself
     absent = frozenset(name for name in wanted if not values.get(name))
     changed = [name for name, value in values.items() if value != held.get(name, "")]
     if is_rollback:

@@ -134,7 +134,8 @@ class Rollout:
         )
         old = node.serving()
         self._require_fresh(channel, state, old)
-        key = keys.decide(node, stranger or old, is_rollback=options.is_rollback)
+        goes_back = options.is_rollback or (entry.action == "rollback" and not channel.is_deployed)
+        key = keys.decide(node, stranger or old, is_rollback=goes_back, is_urgent=options.is_rollback)
         if options.replace:
             node.take_over(options.replace)
             old = node.serving()

@@ -106,6 +106,7 @@ def running(host):
 def test_the_candidate_runs_alone_by_digest_and_the_same_container_comes_back(site, host):
     old, new = release(site, "old"), release(site, "new")
     container = deploy(site, host, old)
+    site.plan["command"]["run"] += "; podman volume ls --format '{{.Labels}}'"
 
     status, result, messages = site.gate(new)
 
@@ -113,6 +114,7 @@ def test_the_candidate_runs_alone_by_digest_and_the_same_container_comes_back(si
     folder = Path(result["folder"])
     seen = (folder / "command/candidate/output.log").read_text().splitlines()
     assert [line for line in seen if "kiln-prod" in line] == [f"kiln-prod.gate {new}"]
+    assert b'"command": "gate"'.hex() in "".join(seen)  # it held the runtime's deploy lock
     commands = [json.loads(line)["command"] for line in (folder / "commands.jsonl").read_text().splitlines()]
     [load] = [command for command in commands if "--max-concurrency=10" in command]
     assert load[load.index("--entrypoint") :][:5] == ["--entrypoint", "vllm", new, "bench", "serve"]

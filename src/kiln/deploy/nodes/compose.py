@@ -54,7 +54,8 @@ class Compose(Containers):
     def offered_values(self) -> dict[str, str]:
         """What Compose itself makes of the shell, of .env and of a patch's `env_file`."""
         project = compose.project(replace(self.service, absent=frozenset([API_KEY])))
-        server = project["services"]["vllm"]
+        server = project["services"].setdefault("vllm", {})
+        server.setdefault("environment", {})
         names = [name for name, value in server["environment"].items() if value is None]
         # A name with no value would hide what an `env_file` gives it, so it is looked up under another.
         server["environment"] = {
@@ -65,7 +66,7 @@ class Compose(Containers):
             said = self._compose(dump(project), {}, "config", "--format=json")
         except ServerFailure as failure:
             raise KilnError(f"{failure}\nNo server was touched") from None
-        resolved = self.engine.client.document(said)["services"]["vllm"]["environment"]
+        resolved = self.engine.client.document(said)["services"]["vllm"].get("environment", {})
         found = {name: value.replace("$$", "$") for name, value in resolved.items() if value is not None}
         shell = {name: value[1:] for name in names if (value := found.pop(f"KILN_OFFERED_{name}"))}
         own = (*self.service.launch.env, spec.DIGEST_VARIABLE)
@@ -94,7 +95,7 @@ class Compose(Containers):
     def settle(self, previous: Service | None) -> None:
         if previous and (image := self.engine.image_id(previous.image)):
             self._hold_image(image)
-        self._disarm_replaced()
+        self.maintain()
 
     def bring_back(self, previous: Service | None) -> bool:
         if previous:

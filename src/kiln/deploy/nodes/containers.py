@@ -216,6 +216,10 @@ class Containers(Node):
     def maintain(self) -> None:
         self.engine.remove(self.next)
         self._disarm_replaced()
+        # An earlier kiln kept a whole stopped server under this name, which a prune would take.
+        if (kept := self.engine.inspect(self.previous)) and spec.SLEEPER_LABEL not in kept.labels:
+            self.engine.remove(self.previous)
+            self._hold_image(kept.image_id)
         if self.engine.runtime == "podman":
             systemd.install(self.service)
 
@@ -240,6 +244,7 @@ class Containers(Node):
         self.engine.remove(self.previous)
         options = ["--pull=never", "--network=none", "--read-only", "--cap-drop=ALL", "--no-healthcheck"]
         options += ["--restart=unless-stopped", "--stop-timeout=0", "--env=NVIDIA_VISIBLE_DEVICES=void"]
+        options += [f"--label={spec.SLEEPER_LABEL}={self.name}"]
         sleep = ["--entrypoint=python3", image_id, "-c", "import signal; signal.pause()"]
         if not (said := self.client.call("run", "--detach", f"--name={self.previous}", *options, *sleep)).ok:
             self.engine.require()

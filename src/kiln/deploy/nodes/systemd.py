@@ -9,7 +9,7 @@ import shutil
 from pathlib import Path
 
 from kiln.deploy.client import Client
-from kiln.deploy.render import Service
+from kiln.deploy.render import Service, spec
 from kiln.errors import KilnError
 from kiln.system import files
 from kiln.system.progress import note
@@ -50,7 +50,7 @@ def unit(service: Service) -> str:
         "RemainAfterExit=yes",
         *(f"Environment={_quoted(variable)}" for variable in variables),
         f"ExecStart={podman} start --all --filter name=^{name}$$",
-        f"ExecStart=-{podman} start --all --filter name=^{name}[.]previous$$",
+        f"ExecStart=-{podman} start --all --filter label={spec.SLEEPER_LABEL}={name}",
         f"ExecStop={podman} stop --ignore {name} {name}.previous",
         f"TimeoutStopSec={service.stop_seconds + 30}",
         "# The GPUs' device files may not be there yet.",

@@ -53,9 +53,7 @@ def project(service: Service) -> Json:
         "restart": "unless-stopped" if service.restart else "no",
         "stop_grace_period": f"{service.stop_seconds}s",
     }
-    if service.rotates_logs and "logging" not in (
-        (service.site.patch or {}).get("services", {}).get("vllm") or {}
-    ):
+    if service.rotates_logs and "logging" not in service.site.compose_server:
         limits = {"max-size": f"{spec.LOG_MEGABYTES}m", "max-file": str(spec.LOG_FILES)}
         container["logging"] = {"driver": "json-file", "options": limits}
     if service.confined:

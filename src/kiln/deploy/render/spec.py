@@ -28,6 +28,8 @@ SHARED_MEMORY_GIB = 16
 # Reading hundreds of GB of weights from a slow disk, then compiling and capturing graphs.
 LOAD_SECONDS = 3600
 CHANNEL_LABEL, SETTINGS_LABEL, PROFILE_LABEL = "kiln.channel", "kiln.settings", "kiln.profile"
+# Marks the container that only keeps the previous image on the node.
+SLEEPER_LABEL = "kiln.sleeps"
 # The image cannot know its own digest, and exports this one among its metrics.
 DIGEST_VARIABLE = "KILN_DIGEST"
 # A shell and Compose both stop at this if the variable is unset or empty.
@@ -87,8 +89,11 @@ class Service:
         site = self.site
         if site.on_host_network:
             return not _is_loopback(str(self.flags.get("host")))
-        patched = (site.patch or {}).get("services", {}).get("vllm") or {}
-        more = [*site.options("--publish", "-p", "--publish-all", "-P"), *patched.get("ports", ())]
+        ports = site.compose_server.get("ports")
+        more = [
+            *site.options("--publish", "-p", "--publish-all", "-P"),
+            *(ports if isinstance(ports, list) else ()),
+        ]
         hosts = [
             each.get("host_ip") if isinstance(each, dict) else str(each).rsplit(":", 2)[0] for each in more
         ]

@@ -86,12 +86,17 @@ class Site:
         return self.format or "docker"
 
     @property
+    def compose_server(self) -> Json:
+        """What a patch for Compose says of the server."""
+        services = (self.patch or {}).get("services")
+        server = services.get("vllm") if isinstance(services, dict) else None
+        return server if isinstance(server, dict) else {}
+
+    @property
     def on_host_network(self) -> bool:
         """Then nothing is published, and the server's own --host and --port are its address."""
         if self.runtime == "compose":
-            server = (self.patch or {}).get("services", {})
-            server = server.get("vllm") if isinstance(server, dict) else None
-            return isinstance(server, dict) and server.get("network_mode") == "host"
+            return self.compose_server.get("network_mode") == "host"
         words = " ".join(self.extra_args or ())
         return self.runtime != "kubernetes" and bool(re.search(r"(^| )--net(work)?[= ]host( |$)", words))
 
