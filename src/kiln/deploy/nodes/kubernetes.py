@@ -24,6 +24,7 @@ from kiln.errors import KilnError, UsageError
 from kiln.formats.schema import Json
 from kiln.system.progress import note
 
+_LOG_SECONDS = 3
 _SMALL = {"cpu": "10m", "memory": "32Mi"}
 _PRIORITY_CLASS: Json = {
     "apiVersion": "scheduling.k8s.io/v1",
@@ -320,12 +321,18 @@ class Kubernetes(Node):
     def log(self) -> str:
         deployment = self._get("deployment", self.service.name)
         arrivals = self._arrivals(deployment) if deployment else []
-        # The one that has failed, or else the newest.
-        for pod in sorted(arrivals, key=lambda pod: pods.status_of(pod).get("restartCount", 0))[-1:]:
-            # Which of the two holds the crash depends on where the kubelet is in its restarts.
-            command = ["logs", pod["metadata"]["name"], f"--container={pods.CONTAINER}"]
+        if not arrivals:
+            return ""
+        failed = max(reversed(arrivals), key=lambda pod: pods.status_of(pod).get("restartCount", 0))
+        command = ["logs", failed["metadata"]["name"], f"--container={pods.CONTAINER}"]
+        # Either log may hold the crash. Between two restarts the kubelet may have neither.
+        for _ in polling(_LOG_SECONDS if pods.has_begun(failed) else 0):
             both = [self.client.call(*command, *which, record=False) for which in ([], ["--previous"])]
-            return max((said.output for said in both if said.ok), key=len, default="")
+            logs = [
+                said.output for said in both if said.ok and not said.output.startswith("unable to retrieve")
+            ]
+            if any(logs):
+                return max(logs, key=len)
         return ""
 
     def log_command(self, options: list[str]) -> list[str] | None:

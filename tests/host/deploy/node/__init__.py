@@ -172,7 +172,7 @@ class Node:
             connection = http.client.HTTPSConnection("127.0.0.1", self.port, timeout=240, context=context)
         else:
             connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=240)
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        headers = {"Content-Type": "application/json", **({"Authorization": f"Bearer {key}"} if key else {})}
         try:
             connection.request("POST" if body else "GET", route, body and json.dumps(body), headers)
             response = connection.getresponse()
