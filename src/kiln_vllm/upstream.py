@@ -177,6 +177,7 @@ TAKEN = {
     ],
     "vllm.models.deepseek_v32.nvidia.model": [
         "DeepseekV32DecoderLayer.forward(positions, hidden_states, residual, attn_in=)",
+        "DeepseekV32DecoderLayer.layer_idx",
         "DeepseekV32ForCausalLM.__init__(*, vllm_config, prefix=)",
     ],
     "vllm.models.deepseek_v32.nvidia.mtp": ["DeepseekV32MTP.__init__(*, vllm_config, prefix=)"],

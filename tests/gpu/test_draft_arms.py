@@ -1,6 +1,5 @@
 """The arms that change the draft, each against its own image with the switch off, on one rank and on four."""
 
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -8,10 +7,8 @@ import pytest
 from kiln.formats import server_log
 from kiln_vllm import facts
 from kiln_vllm.selftest import answers, numbers
-from kiln_vllm.small_glm.checkpoint import write_checkpoint
-from kiln_vllm.small_glm.design import SHAPES
 from tests.gpu.support import reported
-from tests.gpu.support.gpu_server import errors, serve
+from tests.gpu.support.gpu_server import errors, serve, small_glm
 
 OFF = {"KILN_DRAFT_NVFP4": "0", "KILN_DRAFT_USED_ROWS": "0"}
 HERE = {each["switch"]: each["name"] for each in facts.read().features if each["switch"] in OFF}
@@ -22,10 +19,9 @@ if not HERE:
 @pytest.fixture(scope="module", params=[1, 4])
 def observe(request, tmp_path_factory):
     ranks, folder = request.param, tmp_path_factory.mktemp("draft")
-    write_checkpoint(replace(SHAPES["nvfp4"].cut(ranks, of=4), vocabulary=38720), folder / "model")
 
     def observe(name, env):
-        with serve(folder / "model", folder / f"{name}.log", ["--max-model-len=8192"], env, ranks) as server:
+        with serve(small_glm(ranks), folder / f"{name}.log", ["--max-model-len=8192"], env, ranks) as server:
             # Eleven are padded to twelve. The others have a graph for prompts in `default`, and none.
             batches = [numbers.prompts(lengths, 0) for lengths in ([20] * 11, [30, 700], [2600])]
             samples = [sample for batch in batches for sample in numbers.sample(server, batch)]

@@ -3,22 +3,18 @@
 With fewer than four GPUs the ranks take turns on one, which shows function and says nothing of speed.
 """
 
+import functools
 import re
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import torch
 
 from kiln.formats import server_log
 from kiln_vllm.selftest import answers, numbers
-from kiln_vllm.small_glm.checkpoint import write_checkpoint
 from kiln_vllm.small_glm.design import SHAPES
-from tests.gpu.support.gpu_server import errors, serve
+from tests.gpu.support.gpu_server import ROOT, errors, serve, small_glm
 
-DESIGN = replace(SHAPES["nvfp4"], vocabulary=38720)
+DESIGN = SHAPES["nvfp4"]
 SMALL = ["--max-model-len=8192", "--kv-cache-memory-bytes=300000000"]
 PROBE = ["--worker-extension-cls=tests.gpu.support.rank_probe.Probe"]
 # Graphs for prompts would round their sizes up, away from the edges between the kernels.
@@ -47,13 +43,15 @@ BATCHES = {
     "ten requests": [20] * 10,
     "eleven requests, padded to twelve": [20] * 11,
     "short and long together": [30, 700, 1300],
+    # The last prompt's second chunk shares a step with the others' decoding.
+    "ShardQ beside decoding requests": [20, 20, 20, 6000, 6000],
 }
 
 
 def observe(folder, name):
     ranks, args, env = SERVERS[name]
-    env = env | {"PYTHONPATH": str(Path(__file__).parents[2])}
-    with serve(folder / "model", folder / f"{name.replace(' ', '-')}.log", args, env, ranks) as server:
+    env = env | {"PYTHONPATH": ROOT}
+    with serve(small_glm(4), folder / f"{name.replace(' ', '-')}.log", args, env, ranks) as server:
         samples = {
             case: numbers.sample(server, numbers.prompts(lengths, seed))
             for seed, (case, lengths) in enumerate(BATCHES.items())
@@ -69,10 +67,7 @@ def observe(folder, name):
 @pytest.fixture(scope="module")
 def observed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    write_checkpoint(DESIGN, folder / "model")
-    with ThreadPoolExecutor(max(1, torch.cuda.get_device_properties(0).total_memory // (45 * 10**9))) as pool:
-        futures = {name: pool.submit(observe, folder, name) for name in SERVERS}
-    return lambda name: futures[name].result()
+    return functools.cache(functools.partial(observe, folder))
 
 
 def paths(observation):
@@ -113,4 +108,5 @@ def test_long_prompts_take_sequence_parallelism_and_shardq(observed):
         ("sequence-parallel", 1194),
         ("sequence-parallel", 2600),
         ("shardq", 0),
+        ("shardq-beside-decoding", 0),
     }

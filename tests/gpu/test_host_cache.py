@@ -1,14 +1,10 @@
 """The host-cache arm's flag, with a cache that holds three prompts of eight, on one rank and on four."""
 
-from dataclasses import replace
-
 import pytest
 
 from kiln.formats import server_log
 from kiln_vllm.selftest import answers, numbers
-from kiln_vllm.small_glm.checkpoint import write_checkpoint
-from kiln_vllm.small_glm.design import SHAPES
-from tests.gpu.support.gpu_server import serve
+from tests.gpu.support.gpu_server import next_token, serve, small_glm
 
 # Longer than the indexer's choice, so that its keys matter. A token takes 4,872 bytes.
 PROMPT = 6000
@@ -16,18 +12,11 @@ PROMPT = 6000
 ARGS = ["--max-model-len=8192", "--kv-cache-memory-bytes=100000000", "--kv-offloading-size=3"]
 
 
-def first_token(server, prompt):
-    options = {"max_tokens": 1, "temperature": 0, "logprobs": 20, "return_tokens_as_token_ids": True}
-    [choice] = server.post("/v1/completions", prompt=prompt, **options)["choices"]
-    return choice["logprobs"]["top_logprobs"][0]
-
-
 @pytest.mark.parametrize("ranks", [1, 4])
 def test_evicted_prompts_come_back_from_the_host_and_give_the_same_logits(tmp_path, ranks):
-    write_checkpoint(replace(SHAPES["nvfp4"].cut(ranks, of=4), vocabulary=38720), tmp_path / "model")
     prompts = numbers.prompts([PROMPT] * 8, seed=0)
-    with serve(tmp_path / "model", tmp_path / "server.log", ARGS, ranks=ranks) as server:
-        computed, loaded = ([first_token(server, prompt) for prompt in prompts] for _ in range(2))
+    with serve(small_glm(ranks), tmp_path / "server.log", ARGS, ranks=ranks) as server:
+        computed, loaded = ([next_token(server, prompt, "same")[0] for prompt in prompts] for _ in range(2))
         assert server.counter("external_prefix_cache_hits") > 0.9 * PROMPT * len(prompts)
         assert answers.check_drafts(server).status == "ok"
         assert server_log.faults(server.log()) == []

@@ -11,10 +11,9 @@ from pathlib import Path
 import pytest
 
 from kiln_vllm.selftest.answers import CHAT, QUESTION, WEATHER, fits_schema
-from kiln_vllm.small_glm.checkpoint import write_checkpoint
 from kiln_vllm.small_glm.design import SHAPES
 from kiln_vllm.small_glm.tokenizer import build_tokenizer
-from tests.gpu.support.gpu_server import serve
+from tests.gpu.support.gpu_server import serve, small_glm
 
 DESIGN = SHAPES["nvfp4"].cut(1, of=4)
 DEFAULT_BUDGET = 21
@@ -24,11 +23,10 @@ THINK_END, VALUE_END = map(build_tokenizer(DESIGN.vocabulary).token_to_id, ["</t
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("serving")
-    write_checkpoint(DESIGN, folder / "model")
     args = [f"--override-generation-config={json.dumps({'thinking_token_budget': DEFAULT_BUDGET})}"]
     # Only at this level does vLLM name each graph. test_draft_arms.py has the quantized draft.
     env = {"VLLM_LOGGING_LEVEL": "DEBUG", "KILN_DRAFT_NVFP4": "0"}
-    with serve(folder / "model", folder / "server.log", args, env) as running:
+    with serve(small_glm(1), folder / "server.log", args, env) as running:
         yield running
 
 

@@ -93,7 +93,7 @@ def test_whatever_this_vllm_deprecates_is_caught(glm, caplog):
 @pytest.mark.parametrize(
     ("arm", "change"),
     [
-        ("stock", set()),
+        ("stock", {"VLLM_USE_FLASHINFER_SAMPLER"}),
         ("marlin-atomic", {"VLLM_MARLIN_USE_ATOMIC_ADD"}),
         ("attention-fp8", {"quantization_config"}),
         ("sharded-sampling", {"enable_batch_sharded_sampling"}),

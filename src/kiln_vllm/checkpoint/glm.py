@@ -46,6 +46,23 @@ def is_tested(checkpoint: Checkpoint) -> bool:
     )
 
 
+def unusual_settings(config: dict[str, Any]) -> list[str]:
+    """The keys in which its arithmetic differs from GLM-5.2's, or which it lacks."""
+    usual = {"n_group": 1, "n_shared_experts": 1, "norm_topk_prob": True, "scoring_func": "sigmoid"}
+    usual |= {"indexer_rope_interleave": True, "tie_word_embeddings": False, "hidden_act": "silu"}
+    found = [key for key, value in usual.items() if config.get(key, value) != value]
+    rope = config.get("rope_parameters")
+    if (
+        not isinstance(rope, dict)
+        or rope.get("rope_type", "default") != "default"
+        or "rope_theta" not in rope
+    ):
+        found.append("rope_parameters")
+    sizes = ("index_topk", "index_head_dim", "qk_rope_head_dim", "qk_nope_head_dim", "kv_lora_rank")
+    needed = (*sizes, "num_experts_per_tok", "routed_scaling_factor", "rms_norm_eps")
+    return found + [key for key in needed if not isinstance(config.get(key), int | float)]
+
+
 def faults(checkpoint: Checkpoint, serving: Serving) -> Iterator[str]:
     config = checkpoint.config
     if absent := [key for key in _SIZES if type(config.get(key)) is not int or not 0 <= config[key] < 4096]:

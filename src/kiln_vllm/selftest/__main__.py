@@ -1,7 +1,8 @@
 """Prove that this image serves on this machine, with no weights, checkout or network.
 
 It writes a small GLM of random weights, serves it with the image's profile, and checks the libraries, the
-backends and the answers. Start it with the server's GPUs, mounts and user, while the server is stopped.
+backends and the answers. With --model it does so on the first layers of your own checkpoint.
+Start it with the server's GPUs, mounts and user, while the server is stopped.
 The exit status is 1 if a check fails.
 """
 
@@ -36,7 +37,9 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("--shape", choices=SHAPES, help="the kind of checkpoint to imitate (default: the target's)")
+    choose = parser.add_mutually_exclusive_group().add_argument
+    choose("--shape", choices=SHAPES, help="the kind of checkpoint to imitate (default: the target's)")
+    choose("--model", metavar="FOLDER", help="serve the first layers of this checkpoint, which is only read")
     add(
         "-tp",
         "--tensor-parallel-size",
@@ -69,6 +72,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.environ.update(serve.environment(image, os.environ))
         request = steps.Request(
             args.shape or ("fp8" if "FP8" in image.target.model else "nvfp4"),
+            args.model,
             args.tensor_parallel_size,
             args.scratch,
             args.log or args.scratch / "kiln-selftest.log",

@@ -2,6 +2,7 @@
 
 import math
 import random
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -27,12 +28,12 @@ def prompts(lengths: Sequence[int], seed: int) -> list[list[int]]:
     return [draw.choices(_WORDS, k=length) for length in lengths]
 
 
-def sample(server: Server, batch: list[list[int]]) -> list[Sample]:
+def sample(server: Server, batch: list[list[int]], new_tokens: int = NEW_TOKENS) -> list[Sample]:
     """Greedy replies to prompts that are sent together."""
     reply = server.post(
         "/v1/completions",
         prompt=batch,
-        max_tokens=NEW_TOKENS,
+        max_tokens=new_tokens,
         temperature=0,
         ignore_eos=True,
         logprobs=_RIVALS,
@@ -59,3 +60,10 @@ def sample(server: Server, batch: list[list[int]]) -> list[Sample]:
 def rms(errors: Sequence[float]) -> float:
     """NaN if there is nothing to compare, since a zero would read as agreement."""
     return math.sqrt(sum(error * error for error in errors) / len(errors)) if errors else math.nan
+
+
+def usual_rms(errors: Sequence[float]) -> float:
+    """The RMS of normal errors with the same median size. A few swapped experts do not move it."""
+    if math.isnan(rms(errors)):
+        return math.nan
+    return statistics.median(map(abs, errors)) / statistics.NormalDist().inv_cdf(0.75)

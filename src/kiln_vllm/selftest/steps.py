@@ -1,16 +1,20 @@
 """The self-test's checks, in order. A failure that leaves the later ones nothing to say ends them."""
 
 import json
+import os
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from kiln.errors import KilnError
-from kiln.formats import flags, server_log
+from kiln.errors import KilnError, UsageError
+from kiln.formats import flags, server_log, switches
 from kiln.system import programs
 from kiln_vllm import facts
+from kiln_vllm.checkpoint import folder, glm, verdict
+from kiln_vllm.checkpoint.folder import Checkpoint
+from kiln_vllm.checkpoint.serving import Serving
 from kiln_vllm.doctor import libraries
 from kiln_vllm.doctor.finding import Finding
 from kiln_vllm.doctor.nvidia import CallError, Driver
@@ -21,11 +25,14 @@ Findings = Iterator[tuple[str, Finding]]
 
 # With all of a GPU, three layers would get a cache forty times longer than the real model's.
 _MEMORY_SHARE = "--gpu-memory-utilization=0.3"
+# A site's first layers may be all that one GPU has room for. This holds the profile's context twice.
+_SITE_CACHE = "--kv-cache-memory-bytes=3000000000"
 
 
 @dataclass(frozen=True)
 class Request:
     shape: str
+    model: str | None
     ranks: int | None
     scratch: Path
     log: Path
@@ -49,6 +56,10 @@ def findings(image: facts.Facts, request: Request) -> Findings:
     # A profile of one GPU is for any model, and GLM's kernels are for a quarter of it.
     whole = wanted if wanted > 1 else 4
     ranks = request.ranks or max(count for count in (1, 2, 4, 8) if count <= max(1, min(found, wanted)))
+    site = None
+    if request.model is not None:
+        site = _site_checkpoint(request.model, image, request.args)
+        ranks = request.ranks or (wanted if wanted > 1 else ranks)  # the kernels are for a rank's share of it
     shared = ranks > found
 
     first = [
@@ -71,12 +82,37 @@ def findings(image: facts.Facts, request: Request) -> Findings:
     design = SHAPES[request.shape].cut(ranks, of=whole)
     if not image.has("pruned-experts"):
         design = replace(design, experts=256)
-    with tempfile.TemporaryDirectory(prefix="kiln-selftest-", dir=request.scratch) as folder:
-        run = _Run(image, design, Path(folder), [*args, *request.args], request.log)
+    args += [_SITE_CACHE] if site else []
+    with tempfile.TemporaryDirectory(prefix="kiln-selftest-", dir=request.scratch) as scratch:
+        run = _Run(image, site or design, Path(scratch), [*args, *request.args], request.log)
         try:
             yield from run.findings(server.ONE_GPU_ENV if shared else {}, deadline)
         except KilnError as error:
             yield "serving", Finding("fail", str(error), f"The server's log is {request.log}.")
+
+
+def _site_checkpoint(model: str, image: facts.Facts, args: Sequence[str]) -> Checkpoint:
+    asked = flags.effective(image.args, args)
+    place = folder.locate(model, asked.get("revision"), os.environ)
+    if place is None:
+        raise UsageError(
+            f"{model!r} is no folder that this user can reach; mount it, as in `-v /srv/glm:/model:ro`"
+        )
+    checkpoint = folder.read(place)
+    if found := verdict.faults(checkpoint, Serving(asked, image.marlin_types)):
+        raise KilnError(f"{model} cannot be served: " + "; ".join(found))
+    config = checkpoint.config
+    if config.get("model_type") != glm.MODEL_TYPE or not checkpoint.tensors:
+        raise UsageError(
+            f"{model} is not a {glm.MODEL_TYPE} model in safetensors, and --model knows no other"
+        )
+    if checkpoint.quantization and not glm.is_tested(checkpoint):
+        raise UsageError(
+            f"{model} is quantized otherwise than in NVFP4 or FP8, and --model knows no other way"
+        )
+    if unknown := glm.unusual_settings(config):
+        raise UsageError(f"the float32 model of --model does not know {model}'s {', '.join(unknown)}")
+    return checkpoint
 
 
 def _doctor(gpus: int, seconds: float) -> list[tuple[str, Finding]]:
@@ -90,43 +126,68 @@ def _doctor(gpus: int, seconds: float) -> list[tuple[str, Finding]]:
 @dataclass(frozen=True)
 class _Run:
     image: facts.Facts
-    design: Design
+    model: Design | Checkpoint
     folder: Path
     args: list[str]
     log: Path
 
     def findings(self, env: dict[str, str], deadline: float) -> Findings:
         # These import torch, which a machine that has already failed need not wait for.
-        from kiln_vllm.selftest import answers
+        from kiln_vllm.selftest import answers, numbers, parts, subject
+        from kiln_vllm.selftest.reference import Reference
         from kiln_vllm.small_glm.checkpoint import write_checkpoint
 
-        write_checkpoint(self.design, self.folder)
-        size = sum(path.stat().st_size for path in self.folder.iterdir())
-        yield (
-            "model",
-            Finding("ok", f"{size / 1e9:.1f} GB of random weights, in {self.design.layers} layers and MTP"),
+        if isinstance(self.model, Design):
+            design, origin = self.model, "random weights"
+            write_checkpoint(design, self.folder)
+        else:
+            design, origin = None, str(self.model.folder)
+            subject.write_first_layers(self.model, self.folder)
+        written, prompts = folder.read(self.folder), subject.Prompts(self.folder, ordinary=not design)
+        size, layers = (
+            sum(each.size for each in written.tensors.values()),
+            written.config["num_hidden_layers"],
         )
+        yield "model", Finding("ok", f"{size / 1e9:.1f} GB of {origin}, in {layers} layers and MTP")
 
         asked, began = flags.effective(self.image.args, self.args), time.monotonic()
-        with server.serve(self.folder, self.log, self.args, env, deadline - began) as running:
+        args, recording = [*parts.ARGS, *self.args], self.folder / "recording"
+        with server.serve(self.folder, self.log, args, env | parts.ENV, deadline - began) as running:
             yield "start", Finding("ok", f"healthy after {time.monotonic() - began:.0f} s")
-            samples = answers.samples(running)
-            if asked.get("speculative-config"):
+            samples = answers.samples(running, prompts)
+            # A trained model's first layers alone write nonsense, which its draft cannot foresee.
+            if design and asked.get("speculative-config"):
                 yield "drafts", answers.check_drafts(running)
-            if asked.get("reasoning-parser"):
-                yield "thinking", answers.check_thinking(running, self.design)
-            if asked.get("tool-call-parser"):
+            if design and asked.get("reasoning-parser"):
+                yield "thinking", answers.check_thinking(running, design)
+            if design and asked.get("tool-call-parser"):
                 yield "tool-call", answers.check_tool_call(running)
-            yield "backends", self._backends(running.log())
-        in_bf16 = asked.get("moe-backend") == "marlin" and self.design.quantization != "fp8"
-        allowed = answers.BF16_ERROR if in_bf16 else answers.QUANTIZED_ERROR
-        yield "numbers", answers.check_numbers(samples, self.design, self.folder, allowed)
+            recorded = parts.record(running, prompts([parts.PROMPT], 0)[0], recording)
+            yield "backends", self._backends(running.log(), written.quantization.get("quant_method") == "fp8")
 
-    def _backends(self, log: str) -> Finding:
+        quantized = (
+            asked.get("moe-backend") != "marlin"
+            or any(
+                each.dtype.startswith("F8")
+                for name, each in written.tensors.items()
+                if name.endswith(".weight")
+            )
+            or bool(asked.get("quantization-config"))
+            or switches.is_on("KILN_DRAFT_NVFP4", os.environ)
+        )
+        yield from parts.check(recording, recorded, Reference(self.folder), quantized)
+        allowed = answers.QUANTIZED_ERROR if quantized else answers.BF16_ERROR
+        measure = numbers.rms if design else numbers.usual_rms
+        yield (
+            "numbers",
+            answers.check_numbers(samples, Reference(self.folder, fp8_indexer=True), allowed, measure),
+        )
+
+    def _backends(self, log: str, is_fp8: bool) -> Finding:
         """Judged by the image's own variables, so that one which the container overrides shows as a fault."""
         image = self.image
         # An image made for NVFP4 serves FP8 too, but with neither Marlin nor kiln's kernels.
-        is_foreign = self.design.quantization == "fp8" and bool(image.marlin_types)
+        is_foreign = is_fp8 and bool(image.marlin_types)
         asked = server_log.Asked(
             image.args,
             self.args,

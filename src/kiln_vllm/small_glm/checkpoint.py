@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from kiln.errors import KilnError
+from kiln_vllm.checkpoint.folder import INDEX
 from kiln_vllm.small_glm import config, weights
 from kiln_vllm.small_glm.design import Design
 from kiln_vllm.small_glm.tokenizer import STOP_TOKENS, build_tokenizer, save_tokenizer
@@ -24,8 +25,7 @@ def write_checkpoint(design: Design, folder: Path) -> None:
         save_tokenizer(tokenizer, folder)
         torch.manual_seed(0)
         with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-            places = _write_shards(weights.tensors(design, tokenizer), folder)
-        documents["model.safetensors.index.json"] = {"metadata": {}, "weight_map": places}
+            write_tensors(weights.tensors(design, tokenizer), folder)
         for name, document in documents.items():
             (folder / name).write_text(json.dumps(document, indent=2))
     except (OSError, SafetensorError, torch.OutOfMemoryError) as error:
@@ -34,8 +34,8 @@ def write_checkpoint(design: Design, folder: Path) -> None:
         torch.cuda.empty_cache()
 
 
-def _write_shards(named: weights.Named, folder: Path) -> dict[str, str]:
-    """Returns each tensor's file."""
+def write_tensors(named: weights.Named, folder: Path) -> None:
+    """As shards and their index."""
     written = []
     for number, shard in enumerate(_shards(named), 1):
         path = folder / f"model-{number:05}"
@@ -46,7 +46,7 @@ def _write_shards(named: weights.Named, folder: Path) -> dict[str, str]:
     for path, names in written:
         final = path.rename(f"{path}-of-{len(written):05}.safetensors")
         places |= dict.fromkeys(names, final.name)
-    return places
+    (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": places}, indent=2))
 
 
 def _shards(named: weights.Named) -> Iterator[dict[str, torch.Tensor]]:

@@ -59,6 +59,7 @@ def model_config(design: Design, stop_ids: list[int]) -> dict[str, Any]:
         "n_group": 1,
         "topk_group": 1,
         "topk_method": "noaux_tc",
+        "moe_router_dtype": "float32",
         "scoring_func": "sigmoid",
         "norm_topk_prob": True,
         "routed_scaling_factor": d.ROUTED_SCALE,

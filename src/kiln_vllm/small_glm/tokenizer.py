@@ -12,7 +12,8 @@ from kiln_vllm.small_glm.chat_template import CHAT_TEMPLATE
 from kiln_vllm.small_glm.design import CONTEXT
 
 STOP_TOKENS = ["<|endoftext|>", "<|user|>", "<|observation|>"]
-CONTROL_TOKENS = [*STOP_TOKENS, "<|system|>", "<|assistant|>", "[gMASK]", "<sop>", "<eop>"]
+SINK_TOKEN = "[gMASK]"  # every chat begins with it
+CONTROL_TOKENS = [*STOP_TOKENS, "<|system|>", "<|assistant|>", SINK_TOKEN, "<sop>", "<eop>"]
 CONTROL_TOKENS += ["[MASK]", "[sMASK]", "<|begin_of_image|>", "<|end_of_image|>"]
 # As in GLM, these are not special tokens: they survive decoding, so that the parsers see them.
 _PAIRS = ("think", "tool_call", "tool_response", "arg_key", "arg_value")

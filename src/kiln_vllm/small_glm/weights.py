@@ -1,13 +1,13 @@
-"""Random weights, shaped so that a test can learn something from the logits.
+"""Random weights with a trained model's hard values, shaped so that a test can learn from the logits.
 
-Plain noise would hide a faulty kernel or accuse a sound one, so three things are arranged:
-
+- The router's bias is 7 to 35, and nearly equal within a layer. Its logits are negative, and for one token in
+  ten they lie under -12. Choices are close, and the busiest expert gets about seven times the mean load.
+- Scales have heavy tails, a few hidden channels are outliers, and [gMASK] has one massive activation.
+  That token is an attention sink in every other head, and the indexers always choose it.
 - Every branch adds a visible part to the residual, but the embedding stays the largest. The MTP layer starts
   from the same embedding, so some drafts are accepted and some are not.
-- A token's embedding names its experts, by a wide margin. Routing is uniform over tokens, and a rounding
-  error cannot swap an expert and so grow into a large difference.
-- One hidden channel is constant and serves as the LM head's bias. Left alone, the model writes words and
-  never stops; under a grammar, it takes a tag as soon as it may.
+- One hidden channel is constant and serves as a bias. Left alone, the model writes words and never stops;
+  under a grammar, it takes a tag as soon as it may.
 """
 
 from collections.abc import Iterator
@@ -15,18 +15,23 @@ from collections.abc import Iterator
 import torch
 from tokenizers import Tokenizer
 
-from kiln_vllm.small_glm.design import INDEX_DIM, INDEX_HEADS, NOPE, ROPE, TOP_K, VALUE, Design
-from kiln_vllm.small_glm.matrices import random_matrix
-from kiln_vllm.small_glm.tokenizer import BYTES, CONTROL_TOKENS, STOP_TOKENS, TAGS
+from kiln_vllm.small_glm.design import INDEX_DIM, INDEX_HEADS, NOPE, ROPE, VALUE, Design
+from kiln_vllm.small_glm.matrices import noise, random_matrix, store
+from kiln_vllm.small_glm.tokenizer import BYTES, CONTROL_TOKENS, SINK_TOKEN, STOP_TOKENS, TAGS
 
 LOGIT_SPREAD = 4
+ROUTER_BIASES = (34.5, 12.0, 7.0, 21.0)
+
+# Hidden channels with a meaning. Those after them, up to _PLAIN, are the outliers.
+_CONSTANT, _QUIET, _SINK, _PLAIN = 0, 1, 2, 7
+_MARK = 8  # in the constant channel, and in _QUIET for a token whose router logits are all very negative
 
 Named = Iterator[tuple[str, torch.Tensor]]
 
 
 def tensors(design: Design, tokenizer: Tokenizer) -> Named:
     """The whole checkpoint, on torch's default device."""
-    embeddings = _embedding(design)
+    embeddings = _embedding(design, tokenizer)
     yield "model.embed_tokens.weight", embeddings
     yield "model.norm.weight", _norm(design.hidden)
     yield "lm_head.weight", _head(design, tokenizer, embeddings)
@@ -42,12 +47,14 @@ def _matrix(name: str, storage: str, rows: int, columns: int, gain: float = 1.0)
     return _under(name, iter(random_matrix(storage, rows, columns, gain).items()))
 
 
-def _plain(rows: int, columns: int, gain: float) -> torch.Tensor:
-    return random_matrix("bf16", rows, columns, gain)["weight"]
+def _stored(name: str, storage: str, values: torch.Tensor) -> Named:
+    return _under(name, iter(store(storage, values).items()))
 
 
 def _norm(size: int) -> torch.Tensor:
-    return torch.empty(size).uniform_(0.9, 1.1).bfloat16()
+    weight = (0.2 * torch.randn(size)).exp()
+    weight[:_PLAIN] = 1
+    return weight.bfloat16()
 
 
 def _branch_gain(design: Design) -> float:
@@ -55,33 +62,34 @@ def _branch_gain(design: Design) -> float:
     return float((0.7 / design.layers) ** 0.5)
 
 
-def _embedding(design: Design) -> torch.Tensor:
-    """The first channels name a token's experts, and the next is the constant."""
+def _embedding(design: Design, tokenizer: Tokenizer) -> torch.Tensor:
     table = torch.randn(design.vocabulary, design.hidden)
-    chosen = torch.rand(design.vocabulary, design.experts).topk(TOP_K).indices
-    table[:, : design.experts] = torch.zeros(design.vocabulary, design.experts).scatter(1, chosen, 6.0)
-    table[:, design.experts] = 8
+    table[:, :_PLAIN] *= 0.15 * design.hidden**0.5
+    table[:, _CONSTANT] = _MARK
+    table[:, _QUIET] = _MARK * (torch.rand(design.vocabulary) < 0.1)
+    table[:, _SINK] = 0
+    table[tokenizer.token_to_id(SINK_TOKEN), _SINK] = 10 * design.hidden**0.5
     return table.bfloat16()
 
 
 def _head(design: Design, tokenizer: Tokenizer, embeddings: torch.Tensor) -> torch.Tensor:
-    weight = _plain(design.vocabulary, design.hidden, LOGIT_SPREAD)
-    weight[:, design.experts] = 0
+    weight = noise(design.vocabulary, design.hidden, LOGIT_SPREAD)
     for token in CONTROL_TOKENS + TAGS:
         weight[tokenizer.token_to_id(token)] = 0
     # End the turn after a tool call, where a grammar would allow any text.
     weight[tokenizer.token_to_id(STOP_TOKENS[0])] = 0.012 * embeddings[tokenizer.token_to_id("</tool_call>")]
+    weight[:, :_PLAIN] = 0
     # Lone bytes come last, or the model would pad with blanks and spell tags out letter by letter.
-    weight[: len(BYTES), design.experts] = -4
-    return weight
+    weight[: len(BYTES), _CONSTANT] = -4
+    return weight.bfloat16()
 
 
 def _layer(design: Design, layer: int) -> Named:
     if layer == design.layers:
         for name in ("enorm", "hnorm", "shared_head.norm"):
             yield f"{name}.weight", _norm(design.hidden)
-        halves = [torch.eye(design.hidden).bfloat16(), _plain(design.hidden, design.hidden, 0.1)]
-        yield "eh_proj.weight", torch.cat(halves, dim=1)
+        halves = [torch.eye(design.hidden), noise(design.hidden, design.hidden, 0.1)]
+        yield "eh_proj.weight", torch.cat(halves, dim=1).bfloat16()
     yield "input_layernorm.weight", _norm(design.hidden)
     yield "post_attention_layernorm.weight", _norm(design.hidden)
     yield from _under("self_attn", _attention(design, layer))
@@ -93,11 +101,17 @@ def _layer(design: Design, layer: int) -> Named:
 
 def _attention(design: Design, layer: int) -> Named:
     storage, hidden, heads = design.storage(layer, "attention"), design.hidden, design.heads
-    yield from _matrix("q_a_proj", storage, design.q_rank, hidden)
-    yield "q_a_layernorm.weight", _norm(design.q_rank)
     # Sharp enough that attention does not average a long context away.
-    yield from _matrix("q_b_proj", storage, heads * (NOPE + ROPE), design.q_rank, gain=2.5)
-    yield from _matrix("kv_a_proj_with_mqa", storage, design.kv_rank + ROPE, hidden)
+    queries = noise(heads * (NOPE + ROPE), design.q_rank, gain=2.5)
+    latents, keys = noise(design.q_rank, hidden), noise(design.kv_rank + ROPE, hidden)
+    # The sink's key and a constant part of the queries meet in the last channel, which RoPE hardly turns.
+    latents[0, _CONSTANT] = 1
+    queries[NOPE + ROPE - 1 :: 2 * (NOPE + ROPE), 0] = 3
+    keys[-1, _SINK] = 8 / hidden**0.5
+    yield from _stored("q_a_proj", storage, latents)
+    yield "q_a_layernorm.weight", _norm(design.q_rank)
+    yield from _stored("q_b_proj", storage, queries)
+    yield from _stored("kv_a_proj_with_mqa", storage, keys)
     yield "kv_a_layernorm.weight", _norm(design.kv_rank)
     yield from _matrix("kv_b_proj", storage, heads * (NOPE + VALUE), design.kv_rank)
     yield from _matrix("o_proj", storage, hidden, heads * VALUE, _branch_gain(design))
@@ -106,30 +120,44 @@ def _attention(design: Design, layer: int) -> Named:
         yield "k_proj.k_scale", torch.full((), 0.05)
         yield "v_proj.v_scale", torch.full((), 0.05)
     if design.runs_indexer(layer) or design.spare_indexer_weights:
-        yield from _matrix("indexer.wq_b", storage, INDEX_HEADS * INDEX_DIM, design.q_rank)
-        yield from _matrix("indexer.wk", storage, INDEX_DIM, hidden)
-        yield "indexer.k_norm.weight", _norm(INDEX_DIM)
-        yield "indexer.k_norm.bias", _norm(INDEX_DIM) - 1
-        yield from _matrix("indexer.weights_proj", "bf16", INDEX_HEADS, hidden)
+        yield from _under("indexer", _indexer(design, storage))
 
 
-def _mlp(design: Design, storage: str, width: int) -> Named:
+def _indexer(design: Design, storage: str) -> Named:
+    queries, keys = noise(INDEX_HEADS * INDEX_DIM, design.q_rank), noise(INDEX_DIM, design.hidden)
+    shares = noise(INDEX_HEADS, design.hidden)
+    # The first head looks for the sink.
+    queries[INDEX_DIM - 1, 0] = 2
+    keys[-1, _SINK] = 30 / design.hidden**0.5
+    shares[0, _CONSTANT] = 0.5
+    yield from _stored("wq_b", storage, queries)
+    yield from _stored("wk", storage, keys)
+    yield "k_norm.weight", _norm(INDEX_DIM)
+    yield "k_norm.bias", (0.05 * torch.randn(INDEX_DIM)).bfloat16()
+    yield from _stored("weights_proj", "bf16", shares)
+
+
+def _mlp(design: Design, storage: str, width: int, gain: float = 1.0) -> Named:
     gate, up = (random_matrix(storage, width, design.hidden) for _ in range(2))
     if storage == "nvfp4":
         up["weight_scale_2"] = gate["weight_scale_2"] * (2.5 if design.uneven_scales else 1)
     yield from _under("gate_proj", iter(gate.items()))
     yield from _under("up_proj", iter(up.items()))
     uneven = storage == "nvfp4" and design.uneven_scales
-    gain = _branch_gain(design) / (2.5 if uneven else 1)
+    gain *= _branch_gain(design) / (2.5 if uneven else 1)
     yield from _matrix("down_proj", storage, design.hidden, width, gain)
 
 
 def _moe(design: Design, layer: int) -> Named:
-    router = _plain(design.experts, design.hidden, gain=0.1)
-    router[:, : design.experts] += 0.5 * torch.eye(design.experts)[torch.randperm(design.experts)]
-    yield "gate.weight", router
-    yield "gate.e_score_correction_bias", 0.01 * torch.randn(design.experts)
+    router = noise(design.experts, design.hidden, gain=2)
+    router[:, :_PLAIN] = 0
+    # Each expert's mean logit, which skews their load.
+    router[:, _CONSTANT] = (torch.empty(design.experts).exponential_(2.5) - 8.5) / _MARK
+    router[:, _QUIET] = -16 / _MARK
+    yield "gate.weight", router.bfloat16()
+    bias = ROUTER_BIASES[(layer - design.dense_layers) % len(ROUTER_BIASES)]
+    yield "gate.e_score_correction_bias", bias + 2e-5 * torch.randperm(design.experts)
     yield from _under("shared_experts", _mlp(design, design.storage(layer, "shared"), design.expert_width))
     for expert in range(design.experts):
-        named = _mlp(design, design.storage(layer, "experts"), design.expert_width)
+        named = _mlp(design, design.storage(layer, "experts"), design.expert_width, gain=0.5)
         yield from _under(f"experts.{expert}", named)

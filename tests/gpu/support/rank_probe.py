@@ -40,4 +40,8 @@ def _flashinfer(**call):
 _watch(flashinfer.comm, "allreduce_fusion", _flashinfer)
 _watch(fused, "tensor_model_parallel_all_reduce", lambda hidden: ("unfused", len(hidden)))
 _watch(model, "sp_reduce_scatter", lambda hidden: ("sequence-parallel", len(hidden)))
-_watch(attention, "unshard_out", lambda *_, **__: ("shardq", 0))
+_watch(
+    attention,
+    "unshard_out",
+    lambda _, split, __: ("shardq" + "-beside-decoding" * bool(split.num_decode_tokens), 0),
+)

@@ -42,6 +42,15 @@ def test_bad_usage_is_refused(run, option):
     assert "kiln-selftest: error:" in done.stderr
 
 
+def test_a_model_that_it_cannot_check_is_refused_before_any_gpu_is_needed(run, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    (tmp_path / "model.bin").touch()
+    tmp_path.chmod(0o755)
+    done = run("kiln-selftest", "--model=/model", mounts=[f"--volume={tmp_path}:/model:ro"])
+    assert done.returncode == 2
+    assert "/model is not a glm_moe_dsa model" in done.stderr
+
+
 def test_a_shard_that_the_servers_user_cannot_read_stops_the_start(run, tmp_path):
     (tmp_path / "config.json").write_text("{}")
     (tmp_path / "model.safetensors").touch(0o600)
