@@ -12,6 +12,7 @@ import pytest
 from kiln.build.setup import tools
 from tests.host.deploy.node import LIMITS, finish
 from tests.host.deploy.node.fixtures import *  # noqa: F403
+from tests.host.support.registry import free_port
 from tests.support.commands import attempt, kiln, refused, report
 
 KIT_STEPS = """
@@ -21,8 +22,14 @@ KIT_STEPS = """
     kiln weights "$MODEL" > sums
     kiln pin prod A.tar --model small --weights sums
     kiln deploy prod
-    kiln pin prod B.tar
+    kiln policy prod --gates replay
+    echo '{"prompt": "Hi", "max_tokens": 2}' > calls.jsonl
+    echo "server = { url = '$TRIAL', vllm = false }\nreplay.calls = 'calls.jsonl'" > plan.toml
+    new=$(kiln import B.tar)
+    kiln gate prod "$new" --plan plan.toml --env TRIED=1
+    kiln promote prod "$new"
     kiln deploy prod
+    podman inspect kiln-prod | grep -q TRIED=1
     rm A.tar
     kiln rollback prod --deploy
     kiln status prod --live
@@ -81,9 +88,9 @@ def test_another_hosts_engine_deploys_undoes_and_rolls_back(node, runtime, monke
         assert node.takes(None, "never-served", "sec$ond") == ["sec$ond"]
 
 
-def test_a_kit_deploys_bundles_and_rolls_back_with_no_registry(node):
-    for name in "AB":
-        kiln("export", node.layout(name), node.folder / f"{name}.tar")
+def test_a_kit_gates_and_deploys_a_partial_bundle_and_rolls_back_with_no_registry(node):
+    kiln("export", node.layout("A"), node.folder / "A.tar")
+    kiln("export", node.layout("B"), node.folder / "B.tar", "--base", node.folder / "A.tar")
     kiln("kit", node.folder / "kit", "--python", "{}.{}".format(*sys.version_info))
     node.registry.stop()
     # -S hides every installed package. Anything bound for another host would go to this dead proxy.
@@ -94,7 +101,7 @@ def test_a_kit_deploys_bundles_and_rolls_back_with_no_registry(node):
         "HOME": str(node.folder),
         "PYTHON": str(Path(sys.executable).resolve()),
     }
-    bare |= {"PORT": str(node.port), "MODEL": str(node.model)}
+    bare |= {"PORT": str(node.port), "MODEL": str(node.model), "TRIAL": f"http://127.0.0.1:{free_port()}"}
     done = subprocess.run(
         ["sh", "-ec", KIT_STEPS], cwd=node.folder, env=bare, capture_output=True, text=True, check=False
     )
