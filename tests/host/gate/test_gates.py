@@ -30,7 +30,7 @@ def test_a_faster_candidate_passes_every_gate_is_promoted_and_is_rolled_back(sit
     old, new = site.release("old", quirk="slow"), site.release("new")
     site.pin(old, "startup,fixed-work,accuracy,replay,long-context,command")
     # Margins so wide that the outcome does not hang on how quiet this machine is.
-    site.plan["fixed-work"] |= {"starts": 7, "margin": 0.99, "ttft_margin": 0.99}
+    site.plan["fixed-work"] |= {"starts": 7, "streams": 4, "margin": 0.99, "ttft_margin": 0.99}
     site.plan["agent-loop"] = {
         "agents": 2,
         "turns": 1,
@@ -55,7 +55,7 @@ def test_a_faster_candidate_passes_every_gate_is_promoted_and_is_rolled_back(sit
     assert (
         folder / "command/candidate/output.log"
     ).read_text() == f"small at http://127.0.0.1:{site.port}/v1\n"
-    assert (folder / "commands.jsonl").read_text().count("--max-concurrency=10") == 7 * 2 + 1
+    assert (folder / "commands.jsonl").read_text().count("--max-concurrency=4") == 7 * 2
     subprocess.run(["sha256sum", "--check", "--quiet", "SHA256SUMS"], cwd=folder, check=True)
     assert report("gate", "--recompute", folder) == result
 
@@ -77,7 +77,7 @@ def test_a_faster_candidate_passes_every_gate_is_promoted_and_is_rolled_back(sit
 def test_a_slowed_candidate_is_refused(site):
     old, slow = site.release("old"), site.release("slow", quirk="very_slow")
     site.pin(old, "fixed-work,long-context")
-    site.plan["fixed-work"] |= {"streams": 4, "steps": [1]}
+    site.plan["fixed-work"] |= {"streams": 4, "first_token_requests": 0}
 
     status, result, _ = site.gate(slow)
 

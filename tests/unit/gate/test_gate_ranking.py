@@ -1,18 +1,25 @@
 """Choosing among arms: reading them, ranking them, and how often a night is wrong."""
 
+import tarfile
 from datetime import datetime, timedelta, timezone
+from pathlib import Path
 from statistics import fmean
 
 import pytest
 
 from kiln.errors import KilnError
 from kiln.formats.launch import Launch
+from kiln.gate.judge import standings
 from kiln.gate.judge.compare import BETTER
 from kiln.gate.judge.ranking import BASELINE, Ranking, shares
+from kiln.gate.night import Night
 from kiln.gate.plan import arms, plan_file
+from kiln.gate.report import night_page
 from kiln.system import times
+from tests.support.commands import kiln, refused, report
 from tests.unit.gate.gate_simulation import simulate_nights
 
+SAMPLES = Path(__file__).parents[2] / "samples"
 SEEN_SPREAD = 0.01
 
 
@@ -74,6 +81,40 @@ def test_an_arm_may_follow_the_printed_plan_in_either_spelling(tmp_path, keys):
 def test_a_bad_arm_is_named(tmp_path, text, message):
     with pytest.raises(KilnError, match=f"plan.toml: .*{message}"):
         read(tmp_path, text)
+
+
+def test_the_sample_of_a_plan_with_arms_still_reads():
+    plan = plan_file.load(SAMPLES / "plan-2.toml")
+    assert (plan.secrets, plan.screening.finalists, plan.arms[0].name) == (["AGENTS_LOGIN"], 2, "new-kernels")
+    assert plan.arms[1].launch == Launch(
+        args=("--max-num-seqs", "32"), env={"VLLM_GLM52_SM90_PREFILL_MOE": "0"}
+    )
+
+
+@pytest.fixture
+def stored_night(tmp_path):
+    """It holds a finalist's evidence of version 3."""
+    with tarfile.open(SAMPLES / "night-1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    return Night(tmp_path / "prod-arms-1")
+
+
+def test_a_stored_night_still_gives_its_ranking(stored_night):
+    again, stored = report("gate", "--recompute", stored_night.path), stored_night.json("ranking.json")
+    for ours, theirs in zip(again["arms"], stored["arms"], strict=True):
+        assert {key: ours[key] for key in ("name", "status", "stage", "low", "high")} == pytest.approx(
+            {key: theirs[key] for key in ("name", "status", "stage", "low", "high")}
+        )
+    assert report("gate", "--recompute", stored_night.finalist("fast").path)["passed"]
+    assert "1  fast     won " in kiln("gate", "--recompute", stored_night.path).out
+
+
+def test_what_a_crashed_server_said_stays_text_on_the_nights_page(stored_night):
+    step = stored_night / "screening/1-arm-crashes"
+    step.write_json("step.json", step.json("step.json") | {"failure": "<script>alert(1)</script>"})
+    assert "has been edited" in refused("gate", "--recompute", stored_night.path)
+    page = night_page.page(stored_night, standings.of(stored_night))
+    assert ("&lt;script&gt;alert(1)" in page, "<script" in page) == (True, False)
 
 
 def test_an_arm_replaces_only_the_settings_that_it_names():

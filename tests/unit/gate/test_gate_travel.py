@@ -149,6 +149,12 @@ def test_a_bundle_whose_parts_do_not_belong_together_pins_nothing(promoted, forg
     assert not [path for path in Path("site").rglob("*") if path.is_file()]
 
 
+def test_the_sample_of_a_bundles_release_still_reads():
+    parcel = Parcel.decode((Path(__file__).parents[2] / "samples/parcel-1.zst").read_bytes(), "the sample")
+    assert (parcel.release.launch, list(parcel.weights.files)) == (WON, ["config.json"])
+    assert parcel.release.evidence["evidence"] == f"sha256:{oci.sha256(parcel.evidence['SHA256SUMS'])}"
+
+
 def test_a_release_of_a_newer_kiln_is_refused():
     with pytest.raises(KilnError, match="has schema 2"):
         Parcel.decode(zstandard.compress(b'{"schema": 2}\n'), "it")

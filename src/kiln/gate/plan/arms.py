@@ -49,7 +49,7 @@ def _arm(given: dict[str, Any]) -> Arm:
         raise KilnError("it has one key twice, spelt with - and with _")
     table = schema.typed(spelt, _Table, "its table", closed=True)
     if not _NAME.fullmatch(table["name"]):
-        raise KilnError(f"a name is up to 63 letters, digits and . _ + -, not {table['name']!r}")
+        raise KilnError(f"a name is up to 63 ASCII letters, digits and . _ + -, not {table['name']!r}")
     env, args = table.get("env", []), table.get("serve_args", "")
     launch = Launch.from_options(
         table.get("model"),

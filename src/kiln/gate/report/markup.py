@@ -20,7 +20,7 @@ small { color: #59626d; font-size: 12px } .good { color: #176c37 } .bad { color:
 figcaption { font-weight: 600 } svg text { font-size: 11px; fill: #59626d }
 .control { color: #6b7480; stroke: #6b7480; fill: #6b7480 } .candidate { color: #0b62d6; stroke: #0b62d6; fill: #0b62d6 }
 polyline.control, polyline.candidate { fill: none } line.candidate { stroke-width: 2 }
-.ranking td:nth-child(-n+6) { white-space: nowrap } .ranking td:last-child { min-width: 18em } .heads tr:first-child td { font-weight: 600 }
+.ranking td:nth-child(-n+6) { white-space: nowrap } .ranking td:last-child { min-width: 18em; white-space: normal } .heads tr:first-child td { font-weight: 600 }
 .broad figure { max-width: 640px; flex-basis: 420px } .faint { stroke: #6b7480; fill: #fff; stroke-width: 1.5 }
 pre { background: #fff; color: #1c2127; padding: .4em .6em; margin: .5em 0 0; white-space: pre-wrap; overflow-wrap: anywhere; user-select: all }
 summary { cursor: pointer; padding: 2px 0; overflow-wrap: anywhere } details table { margin: .2em 0 .8em 1.2em; width: auto }

@@ -4,8 +4,10 @@ import re
 from collections.abc import Iterator, Sequence
 from statistics import geometric_mean
 
-from kiln.gate import nesting
+from kiln.deploy.waiting import ServerFailure
+from kiln.errors import KilnError
 from kiln.gate.evidence import Folder
+from kiln.gate.measure.api import json_object
 from kiln.gate.night import Night
 from kiln.gate.progress import say
 from kiln.gate.run.launchers.base import Launcher
@@ -50,7 +52,10 @@ def collect(night: Night, launcher: Launcher) -> None:
             launcher.stop()
             benchmark = f"python3 -m kiln_kernels.{kernel}.benchmark {_OPTIONS[kernel]}"
             script = f'{benchmark}; status=$?; echo "{_MARK}"; cat {_OUT}/*.json 2>/dev/null; exit $status'
-            said = launcher.run_job(side, ["bash", "-c", script])
+            try:
+                said = launcher.run_job(side, ["bash", "-c", script])
+            except ServerFailure as error:
+                raise KilnError(f"cannot run a benchmark in the {side.name}: {error}") from None
             (night / step).write_text("output.log", said.output)
             (night / step).write_json(_RESULT, {"status": said.status})
 
@@ -58,7 +63,7 @@ def collect(night: Night, launcher: Launcher) -> None:
 def _microseconds(folder: Folder) -> list[float]:
     """Of kiln's kernel in each case. Empty for a benchmark that writes no JSON."""
     found = re.search(r"(?ms)^\{.*^\}", folder.text("output.log").partition(_MARK)[2])
-    results = nesting.loads(found[0])["results"] if found else []
+    results = json_object(found[0] if found else "").get("results", [])
     return [time for each in results if (time := each.get("kiln_us") or each.get("us", {}).get("kiln"))]
 
 
