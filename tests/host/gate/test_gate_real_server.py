@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import signal
 
 import pytest
@@ -39,7 +40,7 @@ def push_without_copying(layout, registry):
 
 
 @pytest.fixture
-def host(image, podman, run_in_image, rust_bench, monkeypatch):
+def host(image, podman, run_in_image, rust_bench, monkeypatch, tmp_path):
     podman.load(layout := image())
     with (
         node_for_tests(monkeypatch, images_in=podman.command[1].removeprefix("--root=")) as node,
@@ -58,6 +59,7 @@ def host(image, podman, run_in_image, rust_bench, monkeypatch):
                 "bench": [str(word) for word in rust_bench],
                 "tokenizer": str(node.folder / "hollow/glm-1"),
             },
+            "startup": {"allow": ["must match w3_weight", "In NVFP4 linear"]},  # dummy weights' scales differ
             "screening": {"spread": 0.9},  # times on this GPU mean nothing, so no arm may lose by them
             "fixed-work": work | {"kernel_time": False},
             "long-context": {"prompts": 2, "input_tokens": 200, "output_tokens": 4},
@@ -65,6 +67,7 @@ def host(image, podman, run_in_image, rust_bench, monkeypatch):
         }
         (node.folder / "night.toml").write_text("".join(f"{key} = {toml(it)}\n" for key, it in plan.items()))
         yield host
+        shutil.copytree(node.folder / "evidence", tmp_path / "evidence")  # to read after a failure
 
 
 def test_three_arms_survive_kill_9_and_the_winner_is_deployed_as_it_ran(host):
@@ -90,7 +93,7 @@ def test_three_arms_survive_kill_9_and_the_winner_is_deployed_as_it_ran(host):
 
     out, messages = node.launch(*gate).communicate(timeout=3600)
     result = json.loads(out or "{}")
-    assert result.get("passed"), (result, messages)
+    assert result.get("passed"), "\n".join([messages, *(arm["reason"] for arm in result.get("arms", ()))])
     assert "screening/1-baseline" not in messages
     assert [arm["status"] for arm in result["arms"]] == ["won", "not confirmed", "failed"]
     assert production()["Id"] == before["Id"]
