@@ -92,7 +92,7 @@ def test_a_python_edit_compiles_and_scans_nothing(forked, checkout, fork, tmp_pa
     fork.git("commit", "--quiet", "--all", "--amend", "--no-edit")
     done = import_and_build(checkout, fork, tmp_path / "result")
     built = set(re.findall(r"building (\S+)", done.stderr)) - {"kiln-inputs"}
-    assert built == {"csrc-changes", "layer-patches", "precompiled-sources", "kiln-image-mine"}
+    assert built == {"csrc-changes", "features", "layer-patches", "precompiled-sources", "kiln-image-mine"}
     assert [
         name for name, digest in layers(tmp_path / "result").items() if layers(forked)[name] != digest
     ] == [

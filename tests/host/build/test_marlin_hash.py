@@ -25,12 +25,15 @@ def test_python_patches_neither_compile_nor_move_it(flake, built):
 
 
 def test_a_flag_that_alters_the_code_moves_it(flake, built, tmp_path):
-    change = '{ marlin = prev.marlin // { flags = prev.marlin.flags ++ [ "-Xptxas=-O1" ]; }; }'
+    change = '{ marlin = prev.marlin // { flags = prev.marlin.flags ++ [ "--Ofast-compile=max" ]; }; }'
     (report,) = flake.realise([derivation(flake, change)], tmp_path / "report")
     before, after = marlin(built("control", "gpu.report")), marlin(report)
     assert after["kernels"] == before["kernels"]
     assert after["sha256"] != before["sha256"]
-    assert "-Xptxas=-O1" in json.loads((report / "record.json").read_text())["compiler_flags"]["nvcc-marlin"]
+    assert (
+        "--Ofast-compile=max"
+        in json.loads((report / "record.json").read_text())["compiler_flags"]["nvcc-marlin"]
+    )
 
 
 def test_compiling_again_gives_the_same_bytes(flake, built):
@@ -44,5 +47,5 @@ def test_compiling_again_gives_the_same_bytes(flake, built):
 
 
 def test_an_arm_without_the_patch_is_refused(flake):
-    with pytest.raises(KilnError, match=r"lacks patches/marlin-moe-sm90\.patch"):
+    with pytest.raises(KilnError, match="lacks the feature marlin-sm90"):
         derivation(flake, "{ patches = [ ]; }")

@@ -25,7 +25,7 @@ targets: targets.generic-hopper // {
 NEW_FLAG = """\
 --- a/vllm/entrypoints/common/cli_args.py
 +++ b/vllm/entrypoints/common/cli_args.py
-@@ -503,1 +503,2 @@
+@@ -514,1 +514,2 @@
      parser = AsyncEngineArgs.add_cli_args(parser)
 +    parser.add_argument("--site-name")
 """

@@ -8,6 +8,8 @@ from typing import TypedDict
 
 Call = tuple[str, list[str]]
 
+FORCED_HEADER = "--pre-include=src/"
+
 _KEYWORDS = {"PRIVATE", "PUBLIC", "INTERFACE", "BEFORE", "AFTER", "SYSTEM"}
 _PROPERTIES = {
     "compile_options": "COMPILE_OPTIONS",
@@ -94,9 +96,11 @@ def _flags(path: str, settings: Sequence[dict[str, list[str]]], capability: int)
         if f"{folder}/".startswith("csrc/"):
             yield f"-Isrc{folder.removeprefix('csrc')}"
     options = " ".join(values("COMPILE_OPTIONS") + values("COMPILE_FLAGS"))
+    options = re.sub(r"(?<!\S)(?:-include|--pre-include)[ =]csrc/", FORCED_HEADER, options)
     if language == "CXX":
         yield from (
-            word if word.startswith(("-D", "-std=")) else f"-Xcompiler={word}" for word in options.split()
+            word if word.startswith(("-D", "-std=", FORCED_HEADER)) else f"-Xcompiler={word}"
+            for word in options.split()
         )
         return
     # Machine code for the target alone, also where upstream leaves the target to the driver's PTX compiler.

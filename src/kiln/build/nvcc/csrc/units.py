@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from kiln.build.nvcc.csrc import bindings, cxx
+from kiln.build.nvcc.csrc.cmake import FORCED_HEADER
 
 # Macros that headers outside csrc/ may test too.
 _FOREIGN = re.compile(r"_|CU|NDEBUG|Py|THRUST|TORCH|USE_")
@@ -27,7 +28,10 @@ class Unit:
     def _follow(self, path: str) -> None:
         """Every #include counts, whatever #if it stands in."""
         searched = [f"csrc{flag[5:]}" for flag in self.all_flags if flag.startswith("-Isrc")]
-        for name in self.files[path].includes:
+        forced = [
+            flag.removeprefix(FORCED_HEADER) for flag in self.all_flags if flag.startswith(FORCED_HEADER)
+        ]
+        for name in [*forced, *self.files[path].includes] if path == self.path else self.files[path].includes:
             places = (
                 posixpath.normpath(f"{each}/{name}") for each in [posixpath.dirname(path), "csrc", *searched]
             )
