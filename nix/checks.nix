@@ -85,6 +85,7 @@ in
   images = tests "images" {
     files = support ++ [ "tests/image" ];
     env.KILN_IMAGES = builtins.toJSON (builtins.mapAttrs (_: arm: arm.image) arms);
+    env.KILN_BASE_TREE = arms.default.baseTree;
     env.KILN_TARGET_IMAGES = builtins.toJSON (map (arm: arm.image) onHopper);
     arguments = [ "tests/image" ];
   };

@@ -62,7 +62,20 @@ in
     })
   ] ++ map layer.fromWheels (import ./layer-plan.nix wheels);
 
-  # The same as one folder, for tests and for precompiling.
+  # A layer of notices and of metadata for scanners, with the SBOM's list of what the base layers hold.
+  inventory = run {
+    name = "layer-inventory";
+    program = "kiln.build.builders.inventory.derivation";
+    spec = {
+      inherit wheels;
+      layers = final.baseLayers;
+      system = "${final.system}/root";
+      conda = pins.sets.system;
+      stub = pins.find "build" "conda" "cuda-driver-dev_linux-64";
+    };
+  };
+
+  # The base layers as one folder, for tests and for precompiling.
   baseTree = layer.unpack "base-tree" final.baseLayers;
   sitePackages =
     let python = builtins.head (builtins.match "([0-9]+\\.[0-9]+).*" (pins.find "system" "conda" "python").version);
@@ -103,7 +116,7 @@ in
     name = "kiln-image-${final.arm}";
     program = "kiln.build.builders.image";
     spec = {
-      inherit (final) arm pluginFlags profile reports;
+      inherit (final) arm inventory pluginFlags profile reports;
       inherit source;
       target = {
         inherit (final.target) name model;
@@ -115,7 +128,9 @@ in
       features = map (feature: feature.manifest) final.resolvedFeatures;
       marlinTypes = final.marlin.types;
       vllm = (pins.find "wheels" "wheel" "vllm").path;
-      layers = final.baseLayers ++ final.topLayers;
+      layers = final.baseLayers ++ [ final.inventory ] ++ final.topLayers;
+      base = final.baseLayers;
+      extra = final.extraLayers;
       inputs = map (pin: removeAttrs pin [ "path" ]) (pins.sets.system ++ pins.sets.wheels ++ pins.sets.build);
     };
   } // { inherit (final.gpu.csrc) planners; };

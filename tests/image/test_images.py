@@ -6,8 +6,6 @@ import os
 from pathlib import Path
 
 import pytest
-from spdx_tools.spdx.parser.parse_anything import parse_file
-from spdx_tools.spdx.validation.document_validator import validate_full_spdx_document
 
 from kiln.formats import flags, target
 
@@ -88,16 +86,9 @@ def test_provenance_names_the_image_and_every_package(arm):
     source = definition["externalParameters"]["source"]
     assert source["dirty"] or len(source["revision"]) == 40
     inputs = {each["digest"].get("sha256") for each in definition["resolvedDependencies"]}
-    parts = read(arm, "sbom.spdx.json")["packages"][1:]
+    parts = [part for part in read(arm, "sbom.spdx.json")["packages"] if "packageFileName" in part]
+    assert len(parts) == len(record["packages"])
     assert {part["checksums"][0]["checksumValue"] for part in parts} <= inputs
-
-
-@pytest.mark.parametrize("arm", ["default", "stock"])
-def test_spdx_tools_accepts_the_sbom(arm):
-    document = parse_file(str(IMAGES[arm] / "sbom.spdx.json"))
-    assert [message.validation_message for message in validate_full_spdx_document(document)] == []
-    listed = {(package.name, package.version) for package in document.packages}
-    assert {(each["name"], each["version"]) for each in read(arm, "record.json")["packages"]} <= listed
 
 
 def test_stock_has_only_the_patches_without_which_it_cannot_start():

@@ -6,11 +6,12 @@ import shutil
 from pathlib import Path
 
 from kiln.build.builders import oci, provenance, sbom, spelling, vllm_source
+from kiln.build.builders.inventory.package import Package
 from kiln.build.builders.layer import writing
 from kiln.errors import KilnError
 from kiln.formats import flags, target
 from kiln.formats.oci import blob_path
-from kiln.formats.record import Patch, Record, assemble, packages
+from kiln.formats.record import Patch, Record, assemble
 from kiln.formats.schema import Json
 from kiln_vllm.environment import ENTRYPOINT, image_environment
 
@@ -62,6 +63,15 @@ def _profile(spec: Json, patches: list[Patch]) -> str:
     return json.dumps(profile, indent=2) + "\n"
 
 
+def _sbom(spec: Json, record: Record, layers: dict[Path, Json]) -> Json:
+    inventory = json.loads(Path(spec["inventory"], "inventory.json").read_bytes())
+    marked = [
+        about | {kind: str(folder) in spec[kind] for kind in ("base", "extra")}
+        for folder, about in layers.items()
+    ]
+    return sbom.document(record, marked, [Package(**each) for each in inventory], CREATED, spec["inputs"])
+
+
 def build(spec: Json, out: Path) -> None:
     out.mkdir()
     layers = {Path(folder): _about(Path(folder)) for folder in spec["layers"]}
@@ -94,7 +104,7 @@ def build(spec: Json, out: Path) -> None:
     shutil.rmtree(out / "profile-layer")
     documents = {
         "record.json": record,
-        "sbom.spdx.json": sbom.document(record, packages(abouts), CREATED, spec["inputs"]),
+        "sbom.spdx.json": _sbom(spec, record, layers),
         "provenance.json": provenance.statement(record, spec["source"], spec["inputs"]),
     }
     for name, document in documents.items():

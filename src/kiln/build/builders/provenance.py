@@ -3,13 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-from kiln.build.builders.sbom import purl
+from kiln.build.builders.inventory.package import purl
 from kiln.formats.schema import Json
 
 
 def _input(pin: Json) -> Json:
     digest = {"sha256": pin["sha256"], **({"gitCommit": pin["commit"]} if "commit" in pin else {})}
-    return {"name": pin["file"], "uri": purl(pin, local=pin.get("local", False)), "digest": digest}
+    kind = "conda" if pin["kind"] == "conda" else "pypi"
+    uri = purl(kind, pin["name"], pin["version"], pin["sha256"] if pin.get("local") else None)
+    return {"name": pin["file"], "uri": uri, "digest": digest}
 
 
 def statement(record: Mapping[str, Any], source: Json, inputs: list[Json]) -> Json:

@@ -64,9 +64,13 @@ def _escaped(text: str) -> str:
     return re.sub(r"([^\w.-])", r"\\\1", text.lower())
 
 
+def name(product: str, version: str) -> str:
+    return f"cpe:2.3:a:{product}:{_escaped(version)}:*:*:*:*:*:*:*"
+
+
 def names(package: str, version: str) -> list[str]:
     """CPE 2.3 names. A package that is not listed above is given its own name, from any vendor."""
     if _NO_CODE.fullmatch(package):
         return []
     products = _BY_PACKAGE.get(package, [f"*:{_escaped(package)}"])
-    return [f"cpe:2.3:a:{product}:{_escaped(version)}:*:*:*:*:*:*:*" for product in products]
+    return [name(product, version) for product in products]
