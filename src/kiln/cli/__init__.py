@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from kiln.cli._parser import parser_for
+from kiln.cli._parser import parse
 from kiln.errors import KilnError
 from kiln.system.progress import say
 
@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a manifest is UTF-8, whatever the locale
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     try:
-        args = parser_for(words[0] if words else "").parse_args(words)
+        args = parse(words)
         status: int = args.run(args)
         sys.stdout.flush()
         return status

@@ -2,12 +2,14 @@
 
 A command module has a docstring (its help), a `GROUP` (its heading in `kiln --help`), `configure(parser)`
 and `run(args) -> int`. Only the chosen command is imported, so a slow import in one never delays another.
+A command that takes words after `--` names them in `REST`, and finds them in `args.rest`.
 """
 
 import argparse
 import importlib
 import pkgutil
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import NoReturn
@@ -78,8 +80,20 @@ def parser_for(first: str) -> argparse.ArgumentParser:
             allow_abbrev=False,
         )
         module.configure(subparser)
+        if hasattr(module, "REST"):
+            subparser.usage = f"%(prog)s [ARM] [OPTIONS] [-- {module.REST}...]"
         subparser.set_defaults(run=module.run)
     elif first and first not in ("-h", "--help", "--version"):
         mend = suggestion(first, [*commands(), "--help", "--version"]) or "`kiln --help` lists them"
         parser.error(f"{first!r} is not a command; {mend}")
     return parser
+
+
+def parse(words: Sequence[str]) -> argparse.Namespace:
+    first = words[0] if words else ""
+    # argparse would give the first word after -- to an operand that was left out.
+    if "--" in words and first in commands() and hasattr(load(first), "REST"):
+        args = parser_for(first).parse_args(words[: words.index("--")])
+        args.rest = list(words[words.index("--") + 1 :])
+        return args
+    return parser_for(first).parse_args(words)

@@ -5,13 +5,18 @@ import ipaddress
 import os
 import re
 import shlex
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 from kiln.cli import _options
 from kiln.errors import UsageError
 from kiln.formats.schema import Json
 from kiln.release.ledger import site
 from kiln.system.progress import note
+
+# The flags of a command that takes only some, each with its help if that differs. None is all of them.
+Chosen = Mapping[str, str | None] | None
 
 
 def _volume(text: str) -> str:
@@ -42,11 +47,21 @@ def _words(text: str) -> list[str]:
         raise argparse.ArgumentTypeError(f"it cannot be split as a shell would: {error}") from error
 
 
-def add_place(parser: argparse.ArgumentParser) -> None:
+def _group(parser: argparse.ArgumentParser, title: str, only: Chosen) -> Callable[..., None]:
+    group = parser.add_argument_group(title) if only is None else parser
+
+    def add_flag(flag: str, **how: Any) -> None:
+        if only is None:
+            group.add_argument(flag, **how)
+        elif flag in only:
+            group.add_argument(flag, **{**how, "help": only[flag] or how.get("help")})
+
+    return add_flag
+
+
+def add_place(parser: argparse.ArgumentParser, only: Chosen = None) -> None:
     """Only the settings that say where a server is."""
-    every = parser.add_argument_group(
-        "where the server is (`kiln site` stores these, and a flag wins)"
-    ).add_argument
+    every = _group(parser, "where the server is (`kiln site` stores these, and a flag wins)", only)
     every("--format", choices=site.FORMATS, help="default: docker")
     every(
         "--host",
@@ -56,9 +71,9 @@ def add_place(parser: argparse.ArgumentParser) -> None:
     every("--namespace", metavar="NAME", help="in Kubernetes")
 
 
-def add(parser: argparse.ArgumentParser) -> None:
-    add_place(parser)
-    every = parser.add_argument_group("other site settings").add_argument
+def add(parser: argparse.ArgumentParser, only: Chosen = None) -> None:
+    add_place(parser, only)
+    every = _group(parser, "other site settings", only)
     every(
         "--model-volume",
         type=_model_volume,
@@ -119,7 +134,7 @@ def add(parser: argparse.ArgumentParser) -> None:
         metavar="JSON_FILE",
         help="anything else for Compose or Kubernetes; see docs/deploying.md",
     )
-    cluster = parser.add_argument_group("site settings for Kubernetes").add_argument
+    cluster = _group(parser, "site settings for Kubernetes", only)
     cluster("--pull-secret", metavar="NAME", help="the Secret for the registry")
     cluster("--runtime-class", metavar="NAME", help="such as nvidia")
     cluster("--priority-class", metavar="NAME", help="keeps other pods from taking the GPUs during a switch")

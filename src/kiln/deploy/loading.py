@@ -1,5 +1,7 @@
-"""From a bundle straight into Docker or podman, for a node with no registry."""
+"""From a bundle or a layout straight into Docker or podman, with no registry."""
 
+import os
+import re
 import tarfile
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,6 +11,7 @@ from kiln.deploy.engine import Engine
 from kiln.deploy.pinning import pinning
 from kiln.errors import KilnError
 from kiln.formats import oci
+from kiln.formats.schema import decode
 from kiln.release.oci.bundle import tar_member
 from kiln.release.oci.image import Image
 from kiln.release.oci.names import Reference, keep_tag
@@ -16,8 +19,11 @@ from kiln.system import files, programs
 from kiln.system.progress import note
 
 
-def _archive(image: Image, name: str) -> Iterator[bytes]:
-    """What `docker save` writes: an OCI layout of one image, and manifest.json for the classic store."""
+def _archive(image: Image, name: str, held: int) -> Iterator[bytes]:
+    """What `docker save` writes: an OCI layout of one image, and manifest.json for the classic store.
+
+    The lowest `held` layers are left out. A runtime does not open the file of a layer that it has.
+    """
     manifest = image.manifest
     config, *layers = (oci.blob_path(blob.digest) for blob in manifest.blobs)
     saved = oci.encode({"Config": config, "RepoTags": [name], "Layers": layers})
@@ -33,9 +39,46 @@ def _archive(image: Image, name: str) -> Iterator[bytes]:
     }
     for path, data in documents.items():
         yield from tar_member(path, len(data), [data])
-    for blob in {blob.digest: blob for blob in manifest.blobs}.values():
+    for blob in {blob.digest: blob for blob in (manifest.blobs[0], *manifest.blobs[1 + held :])}.values():
         yield from tar_member(oci.blob_path(blob.digest), blob.size, image.store.blob(blob))
     yield bytes(2 * tarfile.BLOCKSIZE)
+
+
+def _held_layers(engine: Engine, image: Image, repository: str) -> int:
+    """How many of the image's lowest layers came to the runtime with an earlier image."""
+    listed = engine.client.call("images", "--quiet", "--no-trunc", repository, record=False).output
+    if not (ids := sorted(set(re.findall(r"\b[0-9a-f]{64}\b", listed)))):
+        return 0
+    said = engine.client.call("image", "inspect", *ids, record=False)
+    config = decode(image.store.document(image.manifest.blobs[0]), f"{image.name}: the config")
+    wanted = config.get("rootfs", {}).get("diff_ids", [])
+    stacks = [each["RootFS"].get("Layers") or [] for each in engine.client.document(said)] if said.ok else []
+    return max((len(os.path.commonprefix([wanted, stack])) for stack in stacks), default=0)
+
+
+def _send(engine: Engine, archive: Iterator[bytes]) -> programs.Finished:
+    with files.scratch() as folder, (folder / "log").open("wb") as log:
+        command = [*engine.client.command, "load", "--quiet"]
+        with programs.started(command, stdin=programs.PIPE, stdout=log, stderr=log) as client:
+            assert client.stdin is not None
+            with suppress(BrokenPipeError):  # its own words say why
+                client.stdin.writelines(archive)
+                client.stdin.close()
+            status = client.wait()
+        return programs.Finished(engine.runtime, status, (folder / "log").read_bytes())
+
+
+def _load(engine: Engine, path: Path, image: Image, wanted: Reference) -> None:
+    name, held = _name(wanted), _held_layers(engine, image, wanted.repository)
+    # A runtime may have the same layer under another compression, and then wants the file after all.
+    if not (held and _send(engine, _archive(image, name, held)).ok):
+        _send(engine, _archive(image, name, 0)).require(f"cannot load {path}")
+    if engine.image_id(wanted) is None:
+        raise KilnError(f"{engine.runtime} loaded {path}, but has no image {name}")
+
+
+def _name(wanted: Reference) -> str:
+    return str(Reference(wanted.repository, tag=keep_tag(wanted.digest)))
 
 
 def load(engine: Engine, path: Path, wanted: Reference) -> None:
@@ -47,17 +90,20 @@ def load(engine: Engine, path: Path, wanted: Reference) -> None:
     if image.digest != wanted.digest:
         raise KilnError(f"{path} holds {image.digest}, and the release is {wanted.digest}")
     note(f"loading {path} into {engine.runtime}")
-    name = str(Reference(wanted.repository, tag=keep_tag(wanted.digest)))
-    with files.scratch() as folder, (folder / "log").open("wb") as log:
-        command = [*engine.client.command, "load", "--quiet"]
-        with programs.started(command, stdin=programs.PIPE, stdout=log, stderr=log) as client:
-            assert client.stdin is not None
-            with suppress(BrokenPipeError):  # its own words say why
-                client.stdin.writelines(_archive(image, name))
-                client.stdin.close()
-            status = client.wait()
-        programs.Finished(engine.runtime, status, (folder / "log").read_bytes()).require(
-            f"cannot load {path}"
-        )
-    if engine.image_id(wanted) is None:
-        raise KilnError(f"{engine.runtime} loaded {path}, but has no image {name}")
+    _load(engine, path, image, wanted)
+
+
+def load_layout(engine: Engine, layout: Path, image: Image, wanted: Reference) -> None:
+    """Unless the runtime has the image. Only the layers that it lacks are read."""
+    if engine.image_id(wanted):
+        return
+    note(f"loading the image into {engine.runtime}; its base layers take minutes, the first time")
+    if engine.runtime == "docker":
+        _load(engine, layout, image, wanted)
+        return
+    # podman reads a layout in place, where `load` would copy it twice. It names the image for the path.
+    with files.scratch() as folder:
+        (folder / "kiln-run").symlink_to(layout)
+        pull = [*engine.client.command, "pull", "--quiet", "oci:kiln-run"]
+        programs.run(pull, cwd=folder, timeout=None).require(f"cannot load {layout}")
+    engine.client.must("tag", image.manifest.blobs[0].digest.removeprefix("sha256:"), _name(wanted))
