@@ -6,9 +6,7 @@ let
   inherit (arms.default) layer pins run system;
   site = root: "${root}/${arms.default.sitePackages}";
 
-  tools = layer.unpack "check-tools" [
-    (layer.fromWheels { name = "check-tools"; wheels = pins.sets.check; })
-  ];
+  tools = (import ./develop.nix arms.default).checkTools;
 
   # Runs each command with the image's Python, in a copy of `files`. `packages` are searched in order.
   check = name: { files, commands, packages ? [ ], env ? { }, passing ? [ 0 ] }: run {

@@ -1,8 +1,8 @@
 # Targets, and their arms.
 { source }:
 let
-  inherit (builtins) attrNames elem filter head mapAttrs;
-  inherit (import ./util.nix) genAttrs splitString stems;
+  inherit (builtins) attrNames concatMap elem filter head;
+  inherit (import ./util.nix) genAttrs splitString stems unique;
   inherit (import ./spelling.nix) hint only;
 
   overlays = genAttrs (stems "nix" ../overlays) (name: import (../overlays + "/${name}.nix"));
@@ -34,35 +34,48 @@ let
       target = find target;
     };
 
-  # One of kiln's arms, or several joined by "+". All but stock are applied over control.
+  # The arms that are applied to make one, from control or stock up to itself.
+  lineage = target:
+    let
+      control = mkArm { name = "control"; inherit target; overlays = [ overlays.control ]; };
+      below = above: name:
+        if elem name [ "control" "stock" ] then [ name ]
+        else if elem name above then throw "the arm ${name} starts from itself"
+        else if !(overlays ? ${name}) then throw "the arm ${head above} starts from '${name}', which is no arm"
+        else below ([ name ] ++ above) ((overlays.${name} control control).startsFrom or "control") ++ [ name ];
+    in
+    below [ ];
+
+  # One of kiln's arms, or several joined by "+". Each is applied over the arm that it starts from.
   armOf = target: name:
     let
       parts = splitString "\\+" name;
-      changes = filter (part: elem part parts && part != "control") (attrNames overlays);
+      applied = unique (concatMap (lineage target) (filter (part: elem part parts) (attrNames overlays)));
       unknown = filter (part: !(overlays ? ${part})) parts;
       refused = only "the target ${target.name}'s unsuited" (attrNames overlays) target.unsuited;
-      unsuited = filter (part: refused ? ${part}) parts;
+      unsuited = filter (part: refused ? ${part}) applied;
     in
     if unknown != [ ] then
       throw "there is no arm '${head unknown}'; the arms are ${toString (attrNames overlays)}"
-    else if elem "stock" parts && name != "stock" then
+    else if elem "stock" applied && elem "control" applied then
       throw "stock is upstream without the port, so it cannot be combined with another arm"
     else if unsuited != [ ] then
       throw "the target ${target.name} has no arm ${head unsuited}: ${target.unsuited.${head unsuited}}"
     else
       mkArm {
         inherit name target;
-        overlays = map (part: overlays.${part}) (if name == "stock" then parts else [ "control" ] ++ changes);
+        overlays = map (part: overlays.${part}) applied;
       };
 
   # kiln's arms over a target, which is a name, a file or an attribute set.
   forTarget = given:
     let
       target = find given;
+      suits = name: !builtins.any (each: target.unsuited ? ${each}) (lineage target name);
     in
     rec {
       arm = armOf target;
-      arms = mapAttrs (name: _: arm name) (removeAttrs overlays (attrNames target.unsuited));
+      arms = genAttrs (filter suits (attrNames overlays)) arm;
     };
 in
 {

@@ -14,6 +14,7 @@ in
 {
   # What arms change.
   arm = name;
+  startsFrom = "control";
   features = [ ];
   patches = unique (builtins.concatMap (feature: feature.patches) final.resolvedFeatures);
   serve = final.target.serve // {

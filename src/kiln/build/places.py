@@ -12,6 +12,12 @@ def flake() -> Path:
     return installed if installed.is_dir() else PACKAGE.parents[1]
 
 
+def is_checkout(root: Path | None = None) -> bool:
+    """Whether kiln may change its own files. `nix run` starts it from the Nix store, where nothing may."""
+    root = root or flake()
+    return (root / "pyproject.toml").exists() and not root.is_relative_to("/nix/store")
+
+
 def locks() -> Path:
     return flake() / "nix" / "locks"
 

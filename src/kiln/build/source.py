@@ -66,6 +66,8 @@ def copy_flake(root: Path, copy: Path) -> None:
         copy_checkout(root, copy, *IMAGE_SOURCES)
         return
     shutil.copytree(root, copy, ignore=shutil.ignore_patterns("__pycache__", ".*", "result", "result-*"))
+    for folder, _, _ in os.walk(copy):  # those of the Nix store are read-only
+        Path(folder).chmod(0o755)
     if not (copy / "src").exists():  # an installed kiln, whose source is the package itself
         for package in ("kiln", "kiln_vllm"):
             unwanted = shutil.ignore_patterns("__pycache__", "flake")

@@ -19,7 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if not (places.flake() / "tests").is_dir():
+    if not places.is_checkout():
         raise KilnError("an installed kiln carries no tests; run ./kiln check in a checkout")
     if args.host is None:
         with flake.opened() as source:

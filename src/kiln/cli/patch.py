@@ -1,6 +1,7 @@
-"""Import a fork, and check, edit and renumber the patches against the pinned packages.
+"""Import or export a fork, and check, edit and renumber the patches against the pinned packages.
 
     kiln patch import NAME   turn a fork's commits into patches and an arm
+    kiln patch export NAME   write an arm's patches as commits for `git am`
     kiln patch status        does each patch apply?
     kiln patch edit NAME     unpack vLLM, patched up to NAME, into .edit/NAME
     kiln patch save NAME     write that tree back to patches/NAME.patch
@@ -11,10 +12,11 @@ A NAME that no overlay lists starts a new patch, at the end of control's series.
 
 import argparse
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from kiln.build import patches, places
-from kiln.build.patching import arm, commits, edit, report
+from kiln.build.patching import arm, commits, edit, exporting, report
 from kiln.build.patching.importing import Imported, Importer
 from kiln.build.patching.pinned import Pinned
 from kiln.cli import _options
@@ -48,8 +50,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="leave one of kiln's patches out of the arm",
     )
+    importing.add_argument(
+        "--from", dest="base", metavar="ARM", help="the arm to start from (default: control, or as before)"
+    )
     importing.add_argument("--replace", action="store_true", help="import an arm again")
     _options.add_json(importing)
+    export = actions.add_parser("export", help="write an arm's patches as commits for `git am`")
+    export.add_argument("arm", metavar="NAME", help="the arm")
+    export.add_argument("-o", "--output", type=Path, metavar="FOLDER", help="default: NAME-patches")
+    _options.add_json(export)
     status = actions.add_parser("status", help="say whether each patch applies")
     status.add_argument("--wheel", type=Path, help="try this vLLM wheel and not the pinned one")
     _options.add_json(status)
@@ -79,7 +88,9 @@ def run(args: argparse.Namespace) -> int:
         else:
             print(report.as_text(verdicts))
         return 0 if all(verdict.builds for verdict in verdicts) else 1
-    if not (places.flake() / "pyproject.toml").exists():
+    if args.action == "export":
+        return _export(args)
+    if not places.is_checkout():
         raise KilnError("the patches of an installed kiln cannot be changed; run ./kiln patch in a checkout")
     if args.action == "import":
         return _import(args)
@@ -104,6 +115,26 @@ def run(args: argparse.Namespace) -> int:
     return _refresh(series, pinned)
 
 
+def _patches_of(name: str, series: report.Series) -> Sequence[Path]:
+    if name not in series:
+        raise UsageError(f"there is no arm {name!r}; {suggestion(name, series) or '`kiln arms` lists them'}")
+    return series[name]
+
+
+def _export(args: argparse.Namespace) -> int:
+    if not (series := _patches_of(args.arm, patches.series(args.target))):
+        raise KilnError(f"the arm {args.arm} has no patches")
+    edit.require_saved(places.flake())
+    written = exporting.export(
+        series, patches.pinned(places.locks()), args.output or Path(f"{args.arm}-patches")
+    )
+    if args.json:
+        _options.print_json({"arm": args.arm, "written": list(map(str, written))})
+    else:
+        print(*written, sep="\n")
+    return 0
+
+
 def _import(args: argparse.Namespace) -> int:
     if not re.fullmatch(r"[A-Za-z0-9]+([_-][A-Za-z0-9]+)*", args.name):
         raise UsageError(f"{args.name!r} is not an arm's name; write one such as my-fork")
@@ -111,18 +142,25 @@ def _import(args: argparse.Namespace) -> int:
         raise UsageError("give either patch files or --git DIR BASE..HEAD")
     root = places.flake()
     overlay = arm.overlay_text(root, args.name, args.replace)
-    control, without = patches.series(args.target)["control"], [_patch_file(each) for each in args.without]
-    for patch in set(without) - set(control):
-        guess = suggestion(patch.stem, [each.stem for each in control])
-        raise UsageError("; ".join(filter(None, [f"control has no patch {patch.stem}", guess])))
-    earlier = [patch for patch in control if patch not in without]
-    importer = Importer(args.name, patches.pinned(places.locks()), earlier, args.exclude)
+    series, base = patches.series(args.target), args.base or arm.base_of(overlay)
+    start, without = _patches_of(base, series), [_patch_file(each) for each in args.without]
+    if args.name in arm.lineage(root, base):
+        raise UsageError(f"{args.name} cannot start from {base}, which is built on it")
+    for patch in set(without) - set(start):
+        guess = suggestion(patch.stem, [each.stem for each in start])
+        raise UsageError("; ".join(filter(None, [f"{base} has no patch {patch.stem}", guess])))
+    earlier = [patch for patch in start if patch not in without]
+    others = [name for name in series if args.name not in arm.lineage(root, name)]
+    taken = {patch.name for name in others for patch in series[name]}
+    importer = Importer(args.name, patches.pinned(places.locks()), earlier, args.exclude, taken)
     imported = importer.add(
         commits.from_git(Path(args.git[0]), args.git[1], importer.can_follow)
         if args.git
         else commits.from_files(args.files)
     )
-    written = [str(path.relative_to(root)) for path in arm.write(root, args.name, overlay, imported, without)]
+    written = [
+        str(path.relative_to(root)) for path in arm.write(root, args.name, overlay, imported, without, base)
+    ]
     if args.json:
         left_out = {why: sorted(paths) for why, paths in imported.left_out.items()}
         found = {

@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("--source goes with a WHEEL, and --ignore-as-of with a move of the pins")
     if args.vllm == "":
         raise UsageError("the version is empty; leave it out to get the newest")
-    if not (places.flake() / "pyproject.toml").exists():
+    if not places.is_checkout():
         raise KilnError("an installed kiln cannot be upgraded; run ./kiln upgrade in a checkout")
     result: Json
     with journal.opened(places.flake()) as opened:

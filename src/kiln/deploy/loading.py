@@ -1,6 +1,5 @@
 """From a bundle or a layout straight into Docker or podman, with no registry."""
 
-import os
 import re
 import tarfile
 from collections.abc import Iterator
@@ -53,7 +52,7 @@ def _held_layers(engine: Engine, image: Image, repository: str) -> int:
     config = decode(image.store.document(image.manifest.blobs[0]), f"{image.name}: the config")
     wanted = config.get("rootfs", {}).get("diff_ids", [])
     stacks = [each["RootFS"].get("Layers") or [] for each in engine.client.document(said)] if said.ok else []
-    return max((len(os.path.commonprefix([wanted, stack])) for stack in stacks), default=0)
+    return sum(any(stack[:n] == wanted[:n] for stack in stacks) for n in range(1, len(wanted) + 1))
 
 
 def _send(engine: Engine, archive: Iterator[bytes]) -> programs.Finished:

@@ -57,7 +57,9 @@ def check(site: Site, launch: Launch) -> None:
                 "with no --model-volume the GPUs are hollow: --gpus takes 1, 2, 4 or 8, and --gpu-ids nothing"
             )
         if any(name.endswith("-parallel-size") for name in launch.serve_flags().values):
-            raise UsageError("with no --model-volume the small GLM is cut for its ranks; give them as --gpus N")
+            raise UsageError(
+                "with no --model-volume the small GLM is cut for its ranks; give them as --gpus N"
+            )
     elif site.gpus is None and not has_gpu():
         raise KilnError(
             "this machine has no NVIDIA driver, so it cannot serve weights; "
@@ -108,13 +110,24 @@ def shell_command(engine: Engine, service: Service, command: Sequence[str]) -> l
     service = replace(service, launch=replace(service.launch, args=()))
     words = docker.container_words(service, engine.runtime)[: -len(service.arguments)]
     terminal = ["--tty"] if os.isatty(0) and os.isatty(1) else []
-    return [*engine.client.command, "run", "--rm", "--pull=never", "--interactive", *terminal, *words, *command]
+    return [
+        *engine.client.command,
+        "run",
+        "--rm",
+        "--pull=never",
+        "--interactive",
+        *terminal,
+        *words,
+        *command,
+    ]
 
 
 def require_free(engine: Engine, name: str) -> None:
     if (seen := engine.inspect(name)) and seen.running:
         stop = shlex.join([*engine.client.command, "stop", name])
-        raise KilnError(f"an earlier `kiln run` still serves on this port; give another --port, or run `{stop}`")
+        raise KilnError(
+            f"an earlier `kiln run` still serves on this port; give another --port, or run `{stop}`"
+        )
     engine.remove(name)
 
 

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
+from kiln.build import places
 from kiln.build.locking import own_vllm
 from kiln.build.locking.project import Project
 from kiln.build.locking.relock import Moves, relock
@@ -142,7 +143,7 @@ class _NothingMoved(Exception):
 @contextmanager
 def moved(project: Project, order: Order) -> Iterator[Project]:
     """Yield the project with new locks. They replace its own only if the block succeeds."""
-    if not (project.kiln or (project.root / "pyproject.toml").exists()):
+    if not (project.kiln or places.is_checkout(project.root)):
         raise KilnError(
             "an installed kiln's pins cannot be moved; run ./kiln lock in a checkout, or give --flake"
         )

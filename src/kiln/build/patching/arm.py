@@ -28,12 +28,27 @@ def overlay_text(root: Path, name: str, replace: bool) -> str:
     return text
 
 
-def write(root: Path, name: str, overlay: str, imported: Imported, without: Sequence[Path]) -> list[Path]:
+def base_of(overlay: str) -> str:
+    """The arm that an overlay starts from."""
+    found = re.search(r'startsFrom = "([^"]+)";', overlay)
+    return found[1] if found else "control"
+
+
+def lineage(root: Path, name: str) -> list[str]:
+    """An arm, the one that it starts from, and so on."""
+    found: list[str] = []
+    while name not in found and (overlay := root / "overlays" / f"{name}.nix").exists():
+        found.append(name)
+        name = base_of(overlay.read_text())
+    return found
+
+
+def write(
+    root: Path, name: str, overlay: str, imported: Imported, without: Sequence[Path], base: str
+) -> list[Path]:
     """Returns the files written. They are added to git's index too, since a flake sees no others."""
     own = "".join(_OWN.findall(overlay))
-    former = {
-        root / "patches" / file for file in re.findall(rf"\.\./patches/({re.escape(name)}-\d+-[\w.-]+)", own)
-    }
+    former = {root / "patches" / file for file in re.findall(r"\.\./patches/([\w.-]+)", own)}
     written = {root / "patches" / file: data for file, data in imported.patches.items()}
     if taken := sorted(
         path for path in written.keys() - former if path.exists() and path.read_bytes() != written[path]
@@ -44,6 +59,7 @@ def write(root: Path, name: str, overlay: str, imported: Imported, without: Sequ
         names = " ".join(f'"{path.name}"' for path in without)
         earlier = f"builtins.filter (patch: !builtins.elem (baseNameOf patch) [ {names} ]) {earlier}"
     lines = [f"patches = {earlier} ++ [", *(f"  ../patches/{file}" for file in imported.patches), "];"]
+    lines += [f'startsFrom = "{base}";'] if base != "control" else []
     lines += ["compileCsrc = true;"] if imported.compiled else []
     settings = _START + "".join(f"  {line}\n" for line in lines) + _END
     written[root / "overlays" / f"{name}.nix"] = _OWN.sub(lambda _: settings, overlay).encode()

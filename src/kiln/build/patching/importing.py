@@ -3,13 +3,15 @@
 import re
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain, count
 from pathlib import Path
 
 from kiln.build.patching.apply import apply_series
 from kiln.build.patching.commits import ForkCommit
 from kiln.build.patching.destination import LeftOut, destination, is_named
+from kiln.build.patching.exporting import origin
 from kiln.build.patching.locate import locate
 from kiln.build.patching.model import Changed, Commit, File, FileChange, Patch, is_compiled, over
 from kiln.build.patching.parse import parse, read
@@ -30,11 +32,24 @@ class Imported:
 
 
 class Importer:
-    def __init__(self, arm: str, pinned: Pinned, earlier: Sequence[Path], excluded: Sequence[str]) -> None:
+    def __init__(
+        self,
+        arm: str,
+        pinned: Pinned,
+        earlier: Sequence[Path],
+        excluded: Sequence[str],
+        taken: Collection[str] = (),
+    ) -> None:
+        """`taken` holds the file names of other arms' patches."""
         self.arm, self.pinned, self.earlier, self.excluded = arm, pinned, earlier, excluded
         self.result = Imported()
         self.fork: Changed = {}
-        self.series = apply_series([(path.name, path.read_bytes()) for path in earlier], pinned.read)
+        self.series: Changed = {}
+        self.taken = taken
+        self.stages: list[Changed] = []  # the files after each of the earlier patches
+        for path in earlier:
+            self.series |= apply_series([(path.name, path.read_bytes())], over(self.series, pinned.read))
+            self.stages.append(dict(self.series))
 
     def can_follow(self, change: FileChange) -> bool:
         """A file that moves in from a folder that is left out arrives without its contents."""
@@ -86,6 +101,9 @@ class Importer:
             )
         if placement.present:
             self.result.left_out["already upstream"].update(placement.present)
+        if not self.result.patches and self.fork | placement.files in self.stages:
+            self.fork.update(placement.files)  # one of the earlier patches, as `kiln patch export` gave it
+            return
         sources = {change.path: change.source or change.path for change in changes}
         renamed = {
             path: source for path, source in sources.items() if is_compiled(path) == is_compiled(source)
@@ -99,13 +117,17 @@ class Importer:
             else:
                 merged[path] = self._merge(commit, source, in_fork(source), in_series(source), theirs)
         if body := diff(in_series, merged, renamed):
-            words = "-".join(re.findall(r"[a-z0-9]+", commit.subject.lower()))[:48].rstrip("-") or "change"
-            self.result.patches[f"{self.arm}-{len(self.result.patches) + 1:02}-{words}.patch"] = (
-                _header(commit) + body
-            )
+            self.result.patches[self._name(commit)] = _header(commit) + body
             self.result.compiled.update(filter(is_compiled, merged))
         self.fork.update(placement.files)
         self.series.update(merged)
+
+    def _name(self, commit: ForkCommit) -> str:
+        """An exported patch gets its name back, since the image holds that."""
+        words = "-".join(re.findall(r"[a-z0-9]+", commit.subject.lower()))[:48].rstrip("-") or "change"
+        numbered = (f"{self.arm}-{number:02}-{words}.patch" for number in count(len(self.result.patches) + 1))
+        former = [found[0]] if (found := origin(commit.body)) and found[0] not in self.taken else []
+        return next(name for name in chain(former, numbered) if name not in self.result.patches)
 
     def _merge(
         self, commit: ForkCommit, path: str, base: File | None, ours: File | None, theirs: File | None
@@ -131,6 +153,8 @@ class Importer:
 
 
 def _header(commit: ForkCommit) -> bytes:
+    if (found := origin(commit.body)) and found[1]:
+        return f"{found[1]}\n\n".encode(errors="surrogateescape")
     # Indented, so that nothing which the message quotes reads as a diff.
     why = "\n\n".join(
         filter(None, [commit.subject or "a change in the fork", textwrap.indent(commit.body, "    ")])
