@@ -68,7 +68,9 @@ def test_export_then_import_gives_the_same_digest(flake, image, tmp_path):
 
     mails = json.loads(patch("export", "mine", "--json", "-o", tmp_path / "mails"))["written"]
     fork.git("reset", "--hard", "upstream")
-    series = [(each["name"], (checkout.root / "patches" / each["name"]).read_bytes()) for each in record["patches"]]
+    series = [
+        (each["name"], (checkout.root / "patches" / each["name"]).read_bytes()) for each in record["patches"]
+    ]
     wanted = apply_series(series, lambda path: folder.read(fork.root, path))
     fork.git("am", *mails)
     assert {path: folder.read(fork.root, path) for path in wanted} == wanted

@@ -50,7 +50,7 @@ def _lines(service: Service, runtime: str) -> list[list[str]]:
         lines += [["--ulimit", "memlock=-1"]]  # for pinned memory; rootless podman may not raise it
     lines += [
         ["--shm-size", f"{service.shared_memory_gib}g"],
-        ["--publish", f"{address}:{service.port}:{service.container_port}"],
+        *([["--publish", f"{address}:{service.port}:{service.container_port}"]] if service.port else []),
         *_model_access(service, runtime),
         ["--mount", _mount(service.cache_volume, spec.CACHE)],
         ["--stop-timeout", str(service.stop_seconds)],
