@@ -82,6 +82,17 @@ class Server:
             pass
         return _fault(route, reply)
 
+    def chat(self, seconds: float, message: str) -> dict[str, str]:
+        """The first tokens of the reply as `text`, thinking included, or else a `fault`."""
+        route = "/v1/chat/completions"
+        reply = self.call(
+            route, seconds, {"messages": [{"role": "user", "content": message}], "max_tokens": 64}
+        )
+        if reply[0] != 200:
+            return {"fault": _fault(route, reply)}
+        said = json.loads(reply[1])["choices"][0]["message"]
+        return {"text": "\n".join(filter(None, [said.get("reasoning"), said.get("content")]))}
+
     def refusal(self, seconds: float) -> str | None:
         """Nothing if the server refuses a request that has no key. This one is too malformed to be run."""
         self.key = None
@@ -119,8 +130,8 @@ def _fault(route: str, reply: tuple[int, str]) -> str:
     )
 
 
-def answer(question: str, seconds: float, server: dict[str, Any]) -> dict[str, str | None]:
-    return {"answer": getattr(Server(**server), question)(seconds)}
+def answer(question: str, seconds: float, server: dict[str, Any], **more: str) -> dict[str, Any]:
+    return {"answer": getattr(Server(**server), question)(seconds, **more)}
 
 
 if __name__ == "__main__":

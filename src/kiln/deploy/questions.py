@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from kiln.deploy.client import Said
 from kiln.deploy.observed import server_port
@@ -35,7 +36,7 @@ def _ask(python: Python, program: str, question: object, seconds: float | None) 
     return answer
 
 
-def _probe(python: Python, given: flags.Flags, question: str, seconds: float) -> str | None:
+def _probe(python: Python, given: flags.Flags, question: str, seconds: float, **more: str) -> Any:
     certificate, keys = given.get("ssl-certfile"), given.get("api-key")
     mutual = certificate and given.number("ssl-cert-reqs", 0) == 2
     server = {
@@ -44,15 +45,21 @@ def _probe(python: Python, given: flags.Flags, question: str, seconds: float) ->
         "certificate": [certificate, given.get("ssl-keyfile", "")] if mutual else None,
         "key": keys[0] if isinstance(keys, list) else keys,
     }
-    asked = {"question": question, "seconds": seconds, "server": server}
-    answer: str | None = _ask(python, _PROBE.read_text(), asked, seconds + _CLIENT_SECONDS)["answer"]
-    return answer
+    asked = {"question": question, "seconds": seconds, "server": server, **more}
+    return _ask(python, _PROBE.read_text(), asked, seconds + _CLIENT_SECONDS)["answer"]
 
 
 def server_fault(python: Python, given: flags.Flags, question: str, seconds: float) -> str | None:
     """Why the server does not have `health`, make a `completion`, give a `refusal`, or fall `idle`."""
-    fault = _probe(python, given, question, seconds)
+    fault: str | None = _probe(python, given, question, seconds)
     return fault and mask(fault)
+
+
+def reply(python: Python, given: flags.Flags, message: str) -> str:
+    answer: dict[str, str] = _probe(python, given, "chat", _QUICK_SECONDS, message=message)
+    if "fault" in answer:
+        raise KilnError(mask(f"the server has started, but {answer['fault']}"))
+    return answer["text"]
 
 
 def asks_for_key(python: Python, given: flags.Flags) -> bool:
