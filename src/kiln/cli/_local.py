@@ -8,7 +8,6 @@ from pathlib import Path
 from kiln.build import own_flake
 from kiln.cli import _building, _site
 from kiln.deploy import local
-from kiln.deploy.engine import Engine
 from kiln.errors import UsageError
 from kiln.release.ledger.site import Site
 from kiln.release.oci.image import Image
@@ -43,13 +42,6 @@ def site(args: argparse.Namespace) -> Site:
     if (weights := given.get("model_volume", "")).startswith("/") and not Path(weights).is_dir():
         raise UsageError(f"--model-volume: there is no folder {weights}")
     return Site().with_flags(given | {"format": given.get("format") or local.find_runtime()})
-
-
-def engine(site: Site) -> Engine:
-    found = Engine(site.runtime)
-    found.require()
-    found.require_zstd()
-    return found
 
 
 @contextmanager

@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     port = launch.serve_flags().checked().number("port", spec.PORT)
     site = _local.site(args)
     local.check(site, launch)
-    engine, name = _local.engine(site), f"kiln-run-{site.port or port}"
+    engine, name = local.engine_for(site), f"kiln-run-{site.port or port}"
     local.require_free(engine, name)
     with _local.built(args) as (layout, image):
         service = local.server(name, image, site, launch)

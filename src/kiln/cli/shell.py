@@ -22,7 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     launch, site = Launch.from_options(None, None, "", args.env), _local.site(args)
-    engine = _local.engine(site)
+    engine = local.engine_for(site)
     gpus = 0 if site.gpus is None and not (site.gpu_ids or local.has_gpu()) else site.gpus
     with _local.built(args) as (layout, image):
         service = local.service(f"kiln-shell-{os.getpid()}", image, site, launch, gpus)

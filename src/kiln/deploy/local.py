@@ -1,6 +1,7 @@
 """A built image on this machine, with no registry and no ledger: what `kiln run` and `kiln shell` start."""
 
 import os
+import resource
 import shlex
 import shutil
 import signal
@@ -27,17 +28,26 @@ from kiln.system import programs
 
 _HOLLOW_RANKS = (1, 2, 4, 8)
 _DRIVERS = ("/dev/nvidiactl", "/dev/dxg")  # the second is WSL's
+_MOST_THREADS = 32768  # podman lowers its own limit to this, where it may not raise it
 _CACHE_VOLUME, _EMPTY_VOLUME = "kiln-run-cache", "kiln-run-no-weights"
 
 
 def find_runtime() -> str:
-    """Docker if it answers this user, and otherwise podman, which is installed if it is missing."""
+    """Docker if it answers this user, and otherwise podman."""
     with suppress(KilnError):
         Engine("docker").require()
         return "docker"
-    if not shutil.which("podman"):
-        podman.install("slirp4netns")
     return "podman"
+
+
+def engine_for(site: Site) -> Engine:
+    """podman is installed if it is missing."""
+    if site.runtime == "podman" and not shutil.which("podman"):
+        podman.install("slirp4netns")
+    engine = Engine(site.runtime)
+    engine.require()
+    engine.require_zstd()
+    return engine
 
 
 def has_gpu() -> bool:
@@ -67,12 +77,18 @@ def check(site: Site, launch: Launch) -> None:
         )
 
 
+def _own_limits() -> list[str]:
+    files, threads = (resource.getrlimit(kind)[1] for kind in (resource.RLIMIT_NOFILE, resource.RLIMIT_NPROC))
+    threads = _MOST_THREADS if threads == resource.RLIM_INFINITY else min(threads, _MOST_THREADS)
+    return [f"--ulimit=nofile={files}:{files}", f"--ulimit=nproc={threads}:{threads}"]
+
+
 def service(name: str, image: Image, site: Site, launch: Launch, gpus: int | None) -> Service:
     """With `gpus` None, it gets as many as its flags take."""
     own = profile.runtime_flags(image.record)
     if site.runtime == "podman":
         # podman's own limits are above what a confined host may grant, and its bridge needs the firewall.
-        more = [] if site.options("--ulimit") else ["--ulimit=host"]
+        more = [] if site.options("--ulimit") else _own_limits()
         if shutil.which("slirp4netns") and not site.options("--network", "--net"):
             more.append("--network=slirp4netns")
         site = replace(site, extra_args=[*more, *(site.extra_args or ())])

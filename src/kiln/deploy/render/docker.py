@@ -21,8 +21,10 @@ def _mount(source: str, target: str, *options: str) -> str:
 def _model_access(service: Service, runtime: str) -> list[list[str]]:
     # Under SELinux a confined container may open neither the GPUs nor the host's folders.
     unlabelled = runtime == "podman" and service.site.selinux != "keep"
+    # podman 4.3 knows the long spelling only for a folder.
+    read_only = "ro" if runtime == "podman" and not service.model_volume.startswith("/") else "readonly"
     return [
-        ["--mount", _mount(service.model_volume, spec.MODEL, "readonly")],
+        ["--mount", _mount(service.model_volume, spec.MODEL, read_only)],
         *([["--security-opt", "label=disable"]] if unlabelled else []),
     ]
 
