@@ -23,7 +23,7 @@ def script(text):
 def test_each_printed_command_is_one_that_kiln_takes(name):
     text = script((places.flake() / name).read_text())
     subprocess.run(["bash", "-n"], input=text, text=True, check=True)
-    commands = re.findall(r"\./kiln ([^\n&)]+)", text.replace("\\\n", ""))
+    commands = re.findall(r"\./kiln ([^\n&)]+)", re.sub(r"\$\w+", "/value", text).replace("\\\n", ""))
     assert "run" in [_parser.parse(shlex.split(each, comments=True)).command for each in commands]
 
 
