@@ -124,7 +124,9 @@ def server(name: str, image: Image, site: Site, launch: Launch) -> Service:
 def shell_command(engine: Engine, service: Service, command: Sequence[str]) -> list[str]:
     """The entry point runs `command` with the server's environment."""
     service = replace(service, launch=replace(service.launch, args=()))
-    words = docker.container_words(service, engine.runtime)[: -len(service.arguments)]
+    words = docker.container_words(engine.as_held(service) or service, engine.runtime)[
+        : -len(service.arguments)
+    ]
     terminal = ["--tty"] if os.isatty(0) and os.isatty(1) else []
     return [
         *engine.client.command,
@@ -173,7 +175,7 @@ def serving(engine: Engine, service: Service) -> Iterator[Running]:
     """The server's log goes to standard error. Leaving the block removes the container, as a signal does."""
     for ending in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, signal.default_int_handler)
-    words = docker.container_words(service, engine.runtime)
+    words = docker.container_words(engine.as_held(service) or service, engine.runtime)
     command = [*engine.client.command, "run", "--rm", "--pull=never", *words]
     with programs.started(command, stdout=2, own_group=True) as client:
         try:
