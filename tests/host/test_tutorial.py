@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 import subprocess
 
 import pytest
@@ -42,6 +43,7 @@ def test_the_half_with_no_gpu(flake, image, podman, tmp_path):
         env |= {"PATH": f"{tmp_path / 'bin'}:{env['PATH']}", "no_proxy": "127.0.0.1"}
         command = ["bash", "-exc", script(PAGE.partition("## On four H200s")[0])]
         done = subprocess.run(command, cwd=checkout.root, env=env, stdout=subprocess.PIPE, text=True)
+    shutil.rmtree(checkout.root / "demo", ignore_errors=True)  # a failure leaves gigabytes there
     print(done.stdout)
     assert done.returncode == 0
     assert done.stdout.startswith("reply: ")

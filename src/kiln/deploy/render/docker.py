@@ -87,6 +87,8 @@ def job_words(service: Service, runtime: str, program: str, options: Sequence[st
     access = [word for line in _model_access(service, runtime) for word in line]
     # Root without its capabilities cannot read everything.
     access += ["--cap-drop", "ALL"] if service.confined else []
+    # A host that cannot grant the runtime's default limits starts no container without the site's.
+    access += [f"--ulimit={limit}" for limit in service.site.options("--ulimit")]
     return ["--rm", *options, *access, "--entrypoint", program, service.image_name]
 
 
