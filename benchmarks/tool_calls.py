@@ -50,7 +50,6 @@ def stream(parser_class: type, tokenizer: Any, arguments: dict[str, Any]) -> tup
     parser, parts = parser_class(tokenizer, request.tools), []
     start = time.process_time()
     for text, step in zip(texts, steps, strict=True):
-        parser.finish_reason = "stop" if step is steps[-1] else None
         if delta := parser.parse_delta(text, step, request, finished=step is steps[-1]):
             parts += (call.function.arguments or "" for call in delta.tool_calls)
     return time.process_time() - start, "".join(parts) == json.dumps(arguments)

@@ -7,7 +7,17 @@
   marlinTypes = [ "bfloat16_fe2m1f" ];
   flashinferModules = [ "sampling" "trtllm_comm" ];
   features = [ "marlin-sm90" "offline-experts" ];
-  port.features = [ "exact-router" "refuse-while-stopping" ];
+  port.features = [
+    "api-key"
+    "chosen-logprobs"
+    "engine-health"
+    "exact-router"
+    "plain-text"
+    "refuse-while-stopping"
+    "request-bodies"
+    "request-errors"
+    "stop-after-thinking"
+  ];
 
   log."marlin-moe-sm90 --moe-backend=marlin" = "Using Marlin compiled for sm_90";
 

@@ -19,13 +19,21 @@ in
 
   # kiln's kernels are for NVFP4 experts and for the shapes of four ranks, so this has none.
   port.features = [
+    "api-key"
     "checkpoints"
+    "chosen-logprobs"
+    "engine-health"
     "exact-router"
     "expert-tiles"
+    "glm-template"
     "glm4-local-argmax"
+    "plain-text"
     "pruned-experts"
     "refuse-while-stopping"
+    "request-bodies"
+    "request-errors"
     "sharded-sampling"
+    "stop-after-thinking"
     "thinking-budget"
     "tool-calls"
     "unsplit-attention"

@@ -10,7 +10,13 @@ import re
 from typing import Any
 
 TAKEN = {
-    "vllm": ["envs.VLLM_BATCH_INVARIANT", "envs.environment_variables", "_custom_ops", "distributed"],
+    "vllm": [
+        "envs.VLLM_BATCH_INVARIANT",
+        "envs.VLLM_MAX_STOP_TOKEN_IDS",
+        "envs.environment_variables",
+        "_custom_ops",
+        "distributed",
+    ],
     "vllm._custom_ops": ["dsv3_fused_a_gemm(output, mat_a, mat_b, enable_pdl=)"],
     "vllm.compilation.breakable_cudagraph": ["BreakableCUDAGraphCapture.is_active()"],
     "vllm.config": [
@@ -20,14 +26,58 @@ TAKEN = {
         "get_current_vllm_config()",
         "set_current_vllm_config(vllm_config, check_compile=, prefix=)",
     ],
+    "vllm.entrypoints.anthropic.protocol": ["translate_error_type(status_code)"],
+    "vllm.entrypoints.anthropic.serving": ["AnthropicServingMessages.messages_full_converter(generator)"],
     "vllm.entrypoints.generate.base.protocol": [
         "DeltaFunctionCall",
         "DeltaMessage",
         "DeltaToolCall",
         "FunctionCall",
     ],
+    "vllm.entrypoints.openai.chat_completion.batch_serving": [
+        "OpenAIServingChatBatch.create_batch_chat_completion(request, raw_request=)"
+    ],
     "vllm.entrypoints.openai.chat_completion.protocol": ["ChatCompletionRequest", "ChatCompletionToolsParam"],
+    "vllm.entrypoints.openai.chat_completion.serving": [
+        "OpenAIServingChat.create_chat_completion(request, raw_request=)",
+        (
+            "OpenAIServingChat.chat_completion_full_generator(request, result_generator, request_id, "
+            "model_name, conversation, tokenizer, request_metadata, parser=, mm_token_counts=)"
+        ),
+    ],
+    "vllm.entrypoints.openai.completion.serving": [
+        "OpenAIServingCompletion.create_completion(request, raw_request=)"
+    ],
     "vllm.entrypoints.openai.responses.protocol": ["ResponsesRequest"],
+    "vllm.entrypoints.openai.responses.serving": [
+        "OpenAIServingResponses.create_responses(request, raw_request=)",
+        (
+            "OpenAIServingResponses.responses_full_generator(request, sampling_params, result_generator, "
+            "context, model_name, tokenizer, request_metadata, created_time=)"
+        ),
+        (
+            "OpenAIServingResponses._generate_with_builtin_tools(request_id, engine_input, sampling_params,"
+            " context, tok_params=, lora_request=, priority=, trace_headers=, session_id=, "
+            "data_parallel_rank=, reasoning_parser_kwargs=, reasoning_ended=, max_tool_calls=)"
+        ),
+        (
+            "OpenAIServingResponses._process_simple_streaming_events(request, sampling_params, "
+            "result_generator, context, model_name, tokenizer, request_metadata, created_time, "
+            "_increment_sequence_number_and_return)"
+        ),
+        "OpenAIServingResponses.input_processor",
+    ],
+    "vllm.entrypoints.serve.middleware.authenticate": [
+        "AuthenticationMiddleware.__call__(scope, receive, send)",
+        "AuthenticationMiddleware.verify_token(headers)",
+        "AuthenticationMiddleware.app",
+        "get_route_path",
+    ],
+    "vllm.exceptions": [
+        "GenerationError",
+        "GracefulHTTPError.__init__(message, http_status)",
+        "VLLMValidationError.__init__(message, *, parameter=, value=)",
+    ],
     "vllm.forward_context": [
         "get_forward_context()",
         "in_piecewise_cudagraph()",
@@ -190,8 +240,30 @@ TAKEN = {
     "vllm.parser.metrics": ["record_tool_parser_invocation(*, is_tool_called, is_streaming, request)"],
     "vllm.platforms": ["current_platform"],
     "vllm.plugins": ["load_general_plugins()"],
+    "vllm.reasoning": ["ReasoningParserManager.register_lazy_module(name, module_path, class_name)"],
     "vllm.reasoning.glm47_moe_reasoning_parser": ["Glm47MoeParserReasoningAdapter"],
     "vllm.renderers.chat_utils": ["make_tool_call_id(id_type=, func_name=, idx=)"],
+    "vllm.renderers.hf": [
+        "HfRenderer._prepare_tokenizer(tokenizer)",
+        "HfRenderer.render_messages(messages, params)",
+        "HfRenderer.render_messages_async(messages, params)",
+        (
+            "HfRenderer.resolve_chat_params(chat_params, *, template_config=, template_kwargs=, "
+            "mm_processor_kwargs=)"
+        ),
+        "HfRenderer.resolve_chat_template(tools=)",
+        "HfRenderer.process_for_engine(prompt, arrival_time, *, skip_mm_cache=, tok_params=)",
+        "HfRenderer.process_for_engine_async(prompt, arrival_time, *, skip_mm_cache=, tok_params=)",
+    ],
+    "vllm.renderers.online_derenderer": [
+        "OnlineDerenderer.derender_chat(generate_response, chat_request=, prompt_token_ids=)",
+        (
+            "OnlineDerenderer.derender_text_choices(outputs, chat_request, history_tool_call_cnt, "
+            "prompt_token_ids)"
+        ),
+    ],
+    "vllm.renderers.registry": ["RENDERER_REGISTRY"],
+    "vllm.sampling_params": ["RequestOutputKind.DELTA", "SamplingParams.all_stop_token_ids"],
     "vllm.tokenizers": ["TokenizerLike"],
     "vllm.tool_parsers.utils": ["Tool", "iter_response_function_tool_info(tool)"],
     "vllm.transformers_utils.config": [
@@ -223,10 +295,48 @@ TAKEN = {
         "Scheduler.max_num_active_reqs",
         "Scheduler.kv_holding_waiting",
     ],
+    "vllm.v1.engine.async_llm": [
+        "AsyncLLM.check_admission(n=, request_id=)",
+        "AsyncLLM.check_health()",
+        (
+            "AsyncLLM.generate(prompt, sampling_params, request_id, *, prompt_text=, lora_request=, "
+            "tokenization_kwargs=, trace_headers=, priority=, data_parallel_rank=, session_id=, kv_hints=, "
+            "reasoning_ended=, reasoning_parser_kwargs=)"
+        ),
+        "AsyncLLM.is_paused()",
+        "AsyncLLM.scale_elastic_ep(new_data_parallel_size, drain_timeout=)",
+        "AsyncLLM.shutdown(timeout=)",
+        "AsyncLLM._run_output_handler()",
+        "AsyncLLM.errored",
+        "AsyncLLM.output_handler",
+    ],
+    "vllm.v1.engine.exceptions": ["EngineDeadError"],
+    "vllm.v1.engine.input_processor": [
+        (
+            "InputProcessor.process_inputs(request_id, prompt, params, supported_tasks, arrival_time=, "
+            "lora_request=, tokenization_kwargs=, trace_headers=, priority=, data_parallel_rank=, "
+            "resumable=, session_id=, kv_hints=)"
+        ),
+        "InputProcessor._validate_params(params, supported_tasks)",
+        "InputProcessor.generation_config_fields",
+    ],
+    "vllm.v1.engine.output_processor": [
+        "OutputProcessor.add_request(request, prompt, parent_req=, request_index=, queue=)",
+        (
+            "OutputProcessor.process_outputs(engine_core_outputs, engine_core_timestamp=, iteration_stats=,"
+            " weight_version=, packed_logprobs=, first_output_idx=)"
+        ),
+        "OutputProcessor.propagate_error(e)",
+        "OutputProcessor._finish_request(req_state)",
+        "OutputProcessor.request_states",
+        "OutputProcessorOutput.request_outputs",
+        "OutputProcessorOutput.reqs_to_abort",
+    ],
     "vllm.v1.metrics.loggers": [
         "StatLoggerBase.__init__(vllm_config, engine_index=)",
         "StatLoggerBase.log_engine_initialized()",
     ],
+    "vllm.v1.serial_utils": ["MsgpackDecoder.decode(bufs)", "MsgpackEncoder.encode(obj)"],
     "vllm.v1.worker.gpu.spec_decode.mtp.speculator": [
         "MTPSpeculator.load_draft_model(target_model, target_attn_layer_names)",
         (

@@ -58,9 +58,10 @@ def run_in_image(image, podman):
     With no command the image's own entry point runs, on `arguments`. `options` go to `podman run`.
     """
 
-    def run(arm, *command, arguments=(), options=(), check=True, **process):
+    def run(arm, *command, arguments=(), options=(), check=True, cache_size=None, **process):
         confined = ["--network=none", "--read-only", "--read-only-tmpfs=false"]
-        confined += [f"--tmpfs={path}:rw,exec,mode=1777" for path in ("/tmp", "/cache")]
+        confined += ["--tmpfs=/tmp:rw,exec,mode=1777"]
+        confined += ["--tmpfs=/cache:rw,exec,mode=1777" + (f",size={cache_size}" if cache_size else "")]
         entry = [f"--entrypoint={command[0]}"] if command else []
         start = ["run", "--rm", "--interactive", *podman.run_options, *confined, *options, *entry]
         process.setdefault("input", "")

@@ -15,7 +15,7 @@ from kiln.system.text import printable_lines
 from kiln_vllm import facts, plugin, strict
 from kiln_vllm.checkpoint.serving import Serving
 from kiln_vllm.checkpoint.verdict import SKIP, require_servable
-from kiln_vllm.entrypoint import arguments, caches, compat, invocation, quick_start
+from kiln_vllm.entrypoint import arguments, caches, compat, damage, invocation, listening, quick_start
 from kiln_vllm.environment import LIBRARY_FOLDERS, cache_key, image_environment
 from kiln_vllm.plugin import reports
 
@@ -83,13 +83,15 @@ def _say(message: object) -> None:
 def _server_command(image: facts.Facts, asked: Flags, environ: Mapping[str, str]) -> list[str]:
     compat.require_driver(environ)
     caches.prepare(image.image_id, environ)
+    for folder in damage.remove(environ):
+        _say(f"removed {folder}, a cached kernel that was not whole")
     caches.require_shared_memory(asked.offloaded_gib)
     if asked.model:
         require_servable(asked.model, Serving(asked, image.marlin_types), environ)
     _say(f"arm {image.arm}, cache key {cache_key(image.image_id)}, target {image.target.name}")
     for line in [*notes(asked.model, environ), *unread_switches(image, environ)]:
         _say(line)
-    return ["vllm", "serve", *arguments.words(asked)]
+    return ["vllm", "serve", *arguments.words(listening.on_both_families(asked))]
 
 
 def main(user: Sequence[str] | None = None) -> int:
@@ -107,6 +109,9 @@ def main(user: Sequence[str] | None = None) -> int:
         else:
             asked = request(image, user)
             environ = quick_start.defaults(image, asked) | environ
+            if spilled := caches.spilled(image.image_id, environ):
+                _say(f"{environ[min(spilled)]} is on a full volume, so this start compiles into /tmp")
+            environ |= spilled
             argv = _server_command(image, asked, environ)
             environ |= reports.start(features.expected(image.features, environ, asked.gpus))
         # Python ignores these, and a program would inherit that.

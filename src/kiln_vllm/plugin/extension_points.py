@@ -20,6 +20,16 @@ def _layer(name: str) -> object:
     return upstream.PluggableLayer.register_oot(classes.extended(name), name=name)
 
 
+def _renderer(name: str) -> None:
+    """Not by `register`, which warns in each process that it replaces vLLM's own."""
+    upstream.RENDERER_REGISTRY.renderers["hf"] = (classes.__name__, name)
+
+
+def _reasoner(name: str) -> None:
+    for parser in ("glm45", "glm47"):
+        upstream.ReasoningParserManager.register_lazy_module(parser, classes.__name__, name)
+
+
 def _through_a_patch(name: str) -> None:
     """vLLM has no extension point for it. The feature's patch takes the class from `classes`."""
 
@@ -36,6 +46,18 @@ POINTS: dict[str, Callable[[str], object]] = {
     ),
     "DefaultModelLoader": lambda name: upstream.register_model_loader("auto")(classes.extended(name)),
     "HFConfigParser": lambda name: upstream.register_config_parser("hf")(classes.extended(name)),
+    "HfRenderer": _renderer,
+    "Glm47MoeParserReasoningAdapter": _reasoner,
+    "AsyncLLM": _through_a_patch,
+    "InputProcessor": _through_a_patch,
+    "OutputProcessor": _through_a_patch,
+    "AuthenticationMiddleware": _through_a_patch,
+    "AnthropicServingMessages": _through_a_patch,
+    "OpenAIServingChat": _through_a_patch,
+    "OpenAIServingChatBatch": _through_a_patch,
+    "OpenAIServingCompletion": _through_a_patch,
+    "OpenAIServingResponses": _through_a_patch,
+    "OnlineDerenderer": _through_a_patch,
     "DeepseekV32Attention": _through_a_patch,
     "DeepseekV2MoE": _through_a_patch,
     "MTPSpeculator": _through_a_patch,

@@ -48,7 +48,7 @@ def test_four_ranks_start_from_an_empty_cache_and_serve_with_no_compiler(on_holl
 
 def test_a_request_that_ends_a_strict_server_is_reported_with_the_kernels_name(on_hollow_gpus):
     told = last_json(on_hollow_gpus(1, "python3", "/checks/ask_for_unlisted.py", "MODEL"))
-    assert "Triton's _fill_logprob_token_ids_kernel is not in the image" in told
+    assert "Triton's _topk_log_softmax_kernel is not in the image" in told
 
 
 def test_a_precompiled_kernel_is_the_one_that_a_server_would_make_and_others_are_told(on_hollow_gpus):

@@ -8,12 +8,9 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
-from unittest import mock
 
 import httpx
 import pytest
-from vllm.exceptions import GracefulHTTPError
-from vllm.v1.engine.async_llm import AsyncLLM
 
 from kiln.formats import flags, stopping
 from tests.vllm.support.paced_model import END, ENDING, WORD
@@ -62,15 +59,6 @@ def status(client):
     """Of a new request."""
     with suppress(httpx.ConnectError):
         return client.post("/v1/completions", json={**REQUEST, "max_tokens": 1}).status_code
-
-
-@pytest.mark.patch("refuse-while-stopping")
-def test_a_stopping_engine_admits_nothing():
-    engine = mock.Mock(**{"vllm_config.parallel_config.enable_fault_tolerance": False})
-    engine.scheduler_config.max_num_queued_reqs = engine.scheduler_config.max_num_queued_tokens = None
-    engine.engine_core.resources.stop_requested = True
-    with pytest.raises(GracefulHTTPError, match="stopping"):
-        AsyncLLM.check_admission(engine)
 
 
 def test_a_streamed_reply_finishes_across_sigterm_and_new_ones_are_refused(running):

@@ -3,10 +3,11 @@ import shutil
 
 import pytest
 
+from kiln_vllm.plugin import classes
 from tests.vllm.support.glm_in_vllm import engine_config
 from tests.vllm.support.scripted_vllm import Server
 
-patch = pytest.mark.patch("default-thinking-budget")
+patch = pytest.mark.patch("serving-classes")
 MESSAGES = [{"role": "user", "content": "hi"}]
 ENDPOINTS = {
     "chat/completions": {"messages": MESSAGES},
@@ -51,18 +52,24 @@ def test_a_bad_value_in_a_request_is_refused(server, path, bad):
     assert "thinking_token_budget" in response.text
 
 
-@patch
 @pytest.mark.parametrize("bad", [-2, 1.5, True, "16"])
 def test_a_bad_default_is_refused_before_the_weights_load(glm, bad):
+    config = engine_config(glm, "--override-generation-config", json.dumps({"thinking_token_budget": bad}))
     with pytest.raises(ValueError, match="default `thinking_token_budget` must be a non-negative integer"):
-        engine_config(glm, "--override-generation-config", json.dumps({"thinking_token_budget": bad}))
+        classes.AsyncLLM(config, executor_class=None, log_stats=False)
+
+
+@patch
+def test_a_batch_has_the_default(server):
+    server.whole("chat/completions/batch", "ok", messages=[MESSAGES])
+    assert server.engine.sampling_params.thinking_token_budget == 16
 
 
 @patch
 def test_the_models_generation_config_can_hold_the_default(glm, tmp_path):
     model = shutil.copytree(glm, tmp_path / "model")
     (model / "generation_config.json").write_text('{"thinking_token_budget": 0}')
-    assert engine_config(model).model_config.get_diff_sampling_param() == {"thinking_token_budget": 0}
+    assert budget(Server(model), "chat/completions") == 0
 
 
 def test_there_is_no_budget_unless_one_is_set(glm):

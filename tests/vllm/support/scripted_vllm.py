@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-from types import SimpleNamespace
 
 from fastapi.testclient import TestClient
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
@@ -11,21 +10,22 @@ from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.renderers import renderer_from_config
 from vllm.sampling_params import RequestOutputKind
 
+from kiln_vllm.plugin import classes
 from tests.vllm.support.glm_in_vllm import PROFILES, engine_config, parse_args
 
 
 class ScriptedEngine:
     errored = False
     tokens_a_step = 4
-    input_processor = SimpleNamespace()
 
     def __init__(self, config):
         self.vllm_config = config
         self.model_config = config.model_config
         self.renderer = renderer_from_config(config)
+        self.input_processor = classes.InputProcessor(config, self.renderer)
         self.tokenizer = self.renderer.tokenizer
         self.script = ""
-        self.sampling_params = None
+        self.prompt = self.sampling_params = None
 
     def check_admission(self, *args, **kwargs):
         return None
@@ -37,17 +37,19 @@ class ScriptedEngine:
         return self.tokenizer.encode(text, add_special_tokens=False)
 
     async def generate(self, prompt, sampling_params, request_id, *args, **kwargs):
-        self.sampling_params = sampling_params
+        self.input_processor.process_inputs(request_id, prompt, sampling_params, ("generate",))
+        self.prompt, self.sampling_params = prompt, sampling_params
         stop = next((stop for stop in sampling_params.stop if stop in self.script), None)
         text = self.script.partition(stop)[0] if stop else self.script
-        # As in vLLM, the token that ends the turn is among the IDs but not in the text.
-        ids = self.encode(text + ("" if stop else "<|observation|>"))
+        # As in vLLM, the tokens that end the turn are among the IDs but not in the text.
+        written = self.encode(text)[: sampling_params.max_tokens]
+        ids = written + self.encode(stop or "<|observation|>")
         reason = "length" if len(ids) > sampling_params.max_tokens else "stop"
         ids = ids[: sampling_params.max_tokens]
         step = self.tokens_a_step if sampling_params.output_kind == RequestOutputKind.DELTA else len(ids)
         for start in range(0, len(ids), step):
             chunk, last = ids[start : start + step], start + step >= len(ids)
-            words = self.tokenizer.decode(chunk, skip_special_tokens=True)
+            words = self.tokenizer.decode(written[start : start + step], skip_special_tokens=True)
             output = CompletionOutput(0, words, chunk, None, None)
             if last:
                 output.finish_reason = reason

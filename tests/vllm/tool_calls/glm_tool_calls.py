@@ -20,10 +20,14 @@ class Reader:
     def _new(self):
         return self.parser(self.tokenizer, self.request.tools, chat_template_kwargs=self.template)
 
+    def _last_token(self, finish):
+        """The parser tells by it how the output ended."""
+        text = {"stop": "<|observation|>", "length": "a", None: ""}[finish]
+        return self.tokenizer.encode(text, add_special_tokens=False)
+
     def whole(self, text, finish="stop"):
         parser = self._new()
-        parser.finish_reason = finish
-        reasoning, content, calls = parser.parse(text, self.request, enable_auto_tools=True)
+        reasoning, content, calls = parser.parse(text, self.request, True, self._last_token(finish))
         return Reply(reasoning or "", content or "", [(call.name, call.arguments) for call in calls or []])
 
     def streamed(self, text, size, finish="stop"):
@@ -31,8 +35,8 @@ class Reader:
         reasoning, content, calls = "", "", []
         for start in range(0, len(text) or 1, size):
             last = start + size >= len(text)
-            parser.finish_reason = finish if last else None
-            delta = parser.parse_delta(text[start : start + size], [], self.request, finished=last)
+            tokens = self._last_token(finish if last else None)
+            delta = parser.parse_delta(text[start : start + size], tokens, self.request, finished=last)
             if delta is None:
                 continue
             reasoning += delta.reasoning or ""

@@ -87,7 +87,6 @@ def test_names_keys_scalars_and_enums_stay_bound(can_write, call):
     assert not can_write("</think>" + call)
 
 
-@patch
 @pytest.mark.parametrize("body", [{}, {"parallel_tool_calls": False}])
 def test_thinking_may_mention_or_quote_a_call_and_go_on(can_write, body):
     thinking = f"Calls start with <tool_call>. I will not send {CALL} yet."
@@ -101,6 +100,13 @@ def test_thinking_may_mention_or_quote_a_call_and_go_on(can_write, body):
 def test_a_call_that_is_promised_to_fit_cannot_start_in_the_thinking(can_write, promise):
     assert can_write("hm</think>" + CALL, **promise)
     assert not can_write("hm" + CALL, **promise)
+
+
+@patch
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_empty_enum_binds_nothing(can_write, strict):
+    schema = {"type": "object", "properties": {"text": {"type": "string", "enum": []}}}
+    assert can_write("</think>" + render("write", {"text": "a"}), schema, strict)
 
 
 def test_a_clients_own_grammar_is_left_alone(server):

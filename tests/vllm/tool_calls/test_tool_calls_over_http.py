@@ -127,7 +127,6 @@ def test_the_grammar_still_constrains_calls(server):
     assert "<tool_call>bash" in server.engine.sampling_params.structured_outputs.structural_tag
 
 
-@patch
 def test_a_deferred_anthropic_tool_needs_no_schema(server):
     body = {"messages": MESSAGES, "max_tokens": 99}
     script = CALL.replace("</tool_call>", "<arg_key>timeout</arg_key><arg_value>5</arg_value></tool_call>")

@@ -14,9 +14,11 @@ _T = TypeVar("_T")
 def use_precompiled_kernels() -> None:
     """In each rank, before it compiles anything."""
     # The API server, which calls only `in_a_fork`, need not import the compilers.
+    from kiln_vllm.features.fast_start import triton_cache
     from kiln_vllm.jit import for_cutedsl, for_triton
 
     for_triton.install()
+    triton_cache.install()
     for_cutedsl.install()
     for_deepgemm.install()
 

@@ -4,5 +4,5 @@
 
 Nothing is escaped, so only what follows a tag tells markup from text. The reader is one recursive descent
 that waits wherever it has to look ahead. No decision can see a chunk's edge, so whole and streamed output
-agree. `scanner` is the way in. Only `parser` and `reasoner` import vLLM.
+agree. `scanner` is the way in. Only `parser`, `reasoner` and `serving` import vLLM.
 """

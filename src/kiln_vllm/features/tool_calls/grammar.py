@@ -61,14 +61,29 @@ _ANY_ARGUMENTS = {
 def names_every_key(parameters: dict[str, Any]) -> bool:
     """Whether a grammar may be made from the schema's `properties` alone."""
     return (
-        all(isinstance(each, dict) for each in parameters["properties"].values())
+        isinstance(parameters.get("properties"), dict)
+        and all(map(_is_well_formed, parameters["properties"].values()))
         and all(parameters.get(word) in (None, False) for word in _OTHER_KEYS)
         and not _MORE_PROPERTIES & parameters.keys()
     )
 
 
+def _is_well_formed(schema: Any) -> bool:
+    """Whether vLLM can make a value's grammar from it. A tool that lists things may have `enum: []`."""
+    if not isinstance(schema, dict):
+        return False
+    types, values = schema.get("type", ""), schema.get("enum", [None])
+    names = types if isinstance(types, list) else [types]
+    return all(isinstance(name, str) for name in names) and isinstance(values, list) and bool(values)
+
+
+def _without_empty_enum(part: Format) -> Format:
+    """No value fits one, so a strict tool's grammar would not compile."""
+    return {word: each for word, each in part.items() if (word, each) != ("enum", [])}
+
+
 def loosen(grammar: str) -> str:
-    tag = json.loads(grammar)
+    tag = json.loads(grammar, object_hook=_without_empty_enum)
     calls = _choices(tag["format"])[0]
     if _is_prose_with_calls(calls):
         calls["excludes"] = [text for text in calls["excludes"] if text not in (THINK, THINK_END)]

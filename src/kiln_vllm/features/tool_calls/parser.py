@@ -35,7 +35,8 @@ def parser_for(tool_parser: str | None, reasoning_parser: str | None) -> type:
 
 
 class GlmParser(DelegatingParser):
-    """The patch sets `finish_reason` before the last parse, and reads `tool_call_cut_off` after it."""
+    tool_call_cut_off = False
+    """Whether the last parse left the last call's arguments unfinished."""
 
     def __init__(
         self, tokenizer: TokenizerLike, tools: list[Tool] | None = None, *args: Any, **kwargs: Any
@@ -152,19 +153,15 @@ class GlmParser(DelegatingParser):
         return message
 
     def _ending(self, request: ChatCompletionRequest | ResponsesRequest) -> Ending:
-        if self.finish_reason is None:
+        """By the last token. vLLM passes it even where it leaves its text out, as it does a stop's."""
+        if self._last_token is None:
             return Ending.UNKNOWN
-        if self.finish_reason != "stop":
-            return Ending.CUT_OFF
-        if self._last_token is not None and self._ends_turn(self._last_token):
+        if self._ends_turn(self._last_token):
             return Ending.FINISHED
-        # A client's stop string or stop token ends with "stop" too, wherever it falls.
-        stops = [request.stop] if isinstance(request.stop, str) else list(request.stop or ())
-        if self._last_token in (request.stop_token_ids or ()):
-            stops = [self.model_tokenizer.decode([self._last_token])]
-        if not stops:
-            return Ending.FINISHED
-        lacks_call_end = CALL_END in stops and not request.include_stop_str_in_output
+        stops = [request.stop] if isinstance(request.stop, str) else request.stop or ()
+        is_stop = CALL_END in stops or self._last_token in (request.stop_token_ids or ())
+        is_left_out = is_stop and not request.include_stop_str_in_output
+        lacks_call_end = is_left_out and self.model_tokenizer.decode([self._last_token]) == CALL_END
         return Ending.UNKNOWN if lacks_call_end else Ending.CUT_OFF
 
     def _ends_turn(self, token_id: int) -> bool:

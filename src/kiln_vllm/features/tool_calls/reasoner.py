@@ -11,7 +11,7 @@ from kiln_vllm.features.tool_calls.grammar import is_best_effort
 from kiln_vllm.upstream import Glm47MoeParserReasoningAdapter, ReasoningEnd
 
 
-class _Reasoner(Glm47MoeParserReasoningAdapter):
+class Reasoner(Glm47MoeParserReasoningAdapter):
     def find_reasoning_end(self, token_ids: Sequence[int]) -> Any:
         ends = self.reasoning_end_token_ids - self.implicit_reasoning_end_token_ids
         if not ends:
@@ -20,13 +20,9 @@ class _Reasoner(Glm47MoeParserReasoningAdapter):
         return ReasoningEnd(offset, False)
 
 
-def reasoner_for(upstream: type) -> type:
-    return _Reasoner if upstream is Glm47MoeParserReasoningAdapter else upstream
-
-
 def must_close_thinking(reasoner: object, request: Any) -> bool:
     """Whether `<tool_call>` is barred from the thinking, where a call would escape a promised grammar."""
-    if not isinstance(reasoner, _Reasoner):
+    if not isinstance(reasoner, Reasoner):
         return False
     grammar = request.params.structural_tag
     return grammar is None or not is_best_effort(grammar)

@@ -7,10 +7,10 @@ from pathlib import Path
 from kiln.errors import KilnError
 from kiln_vllm.selftest import server
 
-model, *flags = sys.argv[1:]
+model, *flags = *sys.argv[1:], "--max-logprobs=100"
 with server.serve(Path(model), Path("/cache/log"), flags, {"KILN_STRICT_KERNELS": "1"}, 600) as running:
     try:
-        told = running.post("/v1/completions", prompt=[500], max_tokens=1, logprobs=1, logprob_token_ids=[5])
+        told = running.post("/v1/completions", prompt=[500], max_tokens=1, logprobs=100)
     except KilnError as error:
         told = str(error)
 print(json.dumps(told))

@@ -1,0 +1,61 @@
+"""Where the server listens, and what it makes of a full or a damaged cache."""
+
+import errno
+import shutil
+import socket
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+from kiln.formats import flags
+from kiln_vllm.entrypoint import caches, damage, listening
+from kiln_vllm.environment import cache_environment
+
+IMAGE_ID = "ab" * 32
+
+
+@pytest.mark.parametrize(
+    ("words", "only_ipv6", "host"),
+    [([], 0, "::"), ([], 1, None), (["--host=0.0.0.0"], 0, "0.0.0.0"), (["--uds=/tmp/s"], 0, None)],
+)
+def test_the_default_address_takes_both_families(words, only_ipv6, host):
+    with mock.patch.object(socket, "socket") as made:
+        made().__enter__().getsockopt.return_value = only_ipv6
+        asked = listening.on_both_families(flags.parse(["org/glm", *words]))
+    assert (asked.model, asked.get("host")) == ("org/glm", host)
+
+
+def test_a_host_with_no_ipv6_keeps_vllms_default():
+    with mock.patch.object(socket, "socket", side_effect=OSError(errno.EAFNOSUPPORT, "no IPv6")):
+        assert listening.on_both_families(flags.parse(["org/glm"])).get("host") is None
+
+
+def test_only_the_caches_on_a_full_volume_move(tmp_path, monkeypatch):
+    environ = {name: str(tmp_path / name) for name in cache_environment(IMAGE_ID)}
+    environ |= {"TMPDIR": str(tmp_path), "TRITON_CACHE_DIR": str(tmp_path / "full")}
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=(path.name != "full") << 40))
+    [(name, folder)] = caches.spilled(IMAGE_ID, environ).items()
+    assert name == "TRITON_CACHE_DIR" and Path(folder).is_relative_to(tmp_path / "kiln-cache")
+
+
+@pytest.mark.parametrize(
+    ("name", "whole"),
+    [
+        ("deepgemm/cache/a/kernel.cubin", None),
+        ("triton/A/a.cubin", None),
+        ("triton/A/a.so", None),
+        ("triton/A/a.json", b'{"name": "a"}'),
+    ],
+)
+def test_a_kernel_with_an_unfinished_file_is_removed(tmp_path, name, whole):
+    whole = whole or Path(sys.executable).read_bytes()  # which is an ELF file, as a cubin is
+    environ = {"DG_JIT_CACHE_DIR": str(tmp_path / "deepgemm"), "TRITON_CACHE_DIR": str(tmp_path / "triton")}
+    path, half = tmp_path / name, whole[: len(whole) // 2]
+    for data in (b"", whole[:-1], half, half.ljust(len(whole), b"\0"), whole):
+        path.parent.mkdir(parents=True)
+        path.write_bytes(data)
+        assert damage.remove(environ) == ([] if data == whole else [path.parent])
+        assert path.exists() == (data == whole)
