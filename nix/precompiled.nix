@@ -41,7 +41,7 @@ let
       made = (builtins.fromJSON (builtins.readFile list)).versions;
       others = builtins.filter (name: (pins.find "wheels" "wheel" name).version != made.${name}) (builtins.attrNames made);
     in
-    others == [ ] || throw ("${baseNameOf list} was made with another ${builtins.head others}; `./kiln upgrade` makes it again. "
+    others == [ ] || throw ("${baseNameOf list} was made with another ${builtins.head others}; `./kiln upgrade --kernels` makes it again. "
       + "In a flake of your own, set `precompile = prev.precompile // { partial = true; };` (docs/start-up.md)");
 in
 {

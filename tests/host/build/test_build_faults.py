@@ -71,7 +71,7 @@ def test_a_patch_that_does_not_apply(checkout):
 
 def test_a_list_of_kernels_that_was_made_with_another_vllm(checkout):
     checkout.edit("targets/glm-5.2-4xh200.kernels.json", '"vllm": "', '"vllm": "0.')
-    refused(checkout.kiln("build"), "was made with another vllm; `./kiln upgrade`")
+    refused(checkout.kiln("build"), "was made with another vllm; `./kiln upgrade --kernels`")
 
 
 def test_ctrl_c(checkout):

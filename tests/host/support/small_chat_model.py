@@ -12,6 +12,8 @@ import gguf
 import numpy as np
 from huggingface_hub import snapshot_download
 
+from kiln.system import locks
+
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 WEIGHTS_SHA256 = "5af571cbf074e6d21a03528d2330792e532ca608f24ac70a143f6b369968ab8c"
@@ -19,8 +21,13 @@ WEIGHTS_SHA256 = "5af571cbf074e6d21a03528d2330792e532ca608f24ac70a143f6b369968ab
 
 def prepare(folder):
     """Fill `folder` with model.gguf and the tokenizer's files, unless an earlier run has."""
-    if (folder / "model.gguf").exists():
-        return folder
+    with locks.held(folder.with_suffix(".lock"), "preparing the tests' model", timeout=None):
+        if not (folder / "model.gguf").exists():
+            _convert(folder)
+    return folder
+
+
+def _convert(folder):
     snapshot_download(
         REPOSITORY, revision=REVISION, local_dir=folder, allow_patterns=["*.json", "model.safetensors"]
     )
@@ -37,7 +44,6 @@ def prepare(folder):
     writer.close()
     (folder / "model.safetensors").unlink()
     shutil.move(folder / "model.partial", folder / "model.gguf")
-    return folder
 
 
 def _add_shape(writer, config):

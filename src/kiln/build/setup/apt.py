@@ -5,8 +5,9 @@ import shlex
 import shutil
 from pathlib import Path
 
+from kiln.build import places
 from kiln.errors import KilnError
-from kiln.system import files, programs
+from kiln.system import files, locks, programs
 from kiln.system.progress import say
 
 
@@ -45,9 +46,12 @@ def install(*packages: str, elsewhere: str) -> None:
 
 def unpack(packages: str, folder: Path, elsewhere: str) -> None:
     """Put the files of one or more packages in `folder`, and run none of their scripts."""
-    command = _apt_get(elsewhere)
-    with files.scratch() as scratch, files.new_folder(folder, replace=True) as unpacked:
-        download = [*command, "download", *packages.split()]
+    with (
+        locks.held(places.cache() / "apt.lock", "using apt", timeout=None),  # an update replaces apt's lists
+        files.scratch() as scratch,
+        files.new_folder(folder, replace=True) as unpacked,
+    ):
+        download = [*_apt_get(elsewhere), "download", *packages.split()]
         programs.run(download, cwd=scratch, timeout=None).require(f"cannot download {packages}")
         for package in scratch.glob("*.deb"):
             programs.run(["dpkg-deb", "--extract", package, unpacked], timeout=None).require()
