@@ -6,7 +6,7 @@ from vllm.entrypoints.common.startup import get_non_default_args
 from kiln.formats import flags, logged_flags, server_log
 from kiln.formats.launch import Launch
 from kiln.gate.run.launchers.base import PROFILER, TRACES
-from kiln.gate.run.shown import Sighting, unseen
+from kiln.gate.run.shown import Shown, unseen
 from kiln.gate.side import Side
 from tests.vllm.support.glm_in_vllm import PROFILES, parse_args
 
@@ -41,7 +41,7 @@ def test_a_sites_flag_is_seen_if_it_arrives_and_missed_if_it_does_not(site):
     profile = PROFILES["control"]["args"]
     side = Side("candidate", "repo@sha256:0", {"serve": {"args": profile}}, Launch(args=site))
     for given, missed in ((site, False), ((), True)):
-        seen = Sighting("", "", logged_flags.read(logged(profile, given)))
+        seen = Shown("", "", logged_flags.read(logged(profile, given)))
         assert any(each.needed for each in unseen(side, side, seen)) == missed
 
 
