@@ -19,10 +19,16 @@ from kiln_vllm.entrypoint import arguments, caches, compat, damage, invocation, 
 from kiln_vllm.environment import LIBRARY_FOLDERS, cache_key, image_environment
 from kiln_vllm.plugin import reports
 
+# Features read these, some only after the weights have loaded.
+_NUMBERS = ("KILN_ENGINE_STALL_SECONDS", "KILN_MAX_BODY_MIB")
+
 
 def environment(image: facts.Facts, given: Mapping[str, str]) -> dict[str, str]:
     """A variable that the container was given wins, as its flags do."""
     environ = {**image_environment(image.image_id), **image.env, **given}
+    for name in _NUMBERS:
+        if (text := environ.get(name)) and not (text.isdecimal() and int(text)):
+            raise UsageError(f"{name} must be a whole number above 0, not {text!r}")
     if strict.is_on(environ):
         if PRECOMPILING_PATCH not in image.patches:
             raise UsageError(
@@ -69,7 +75,7 @@ def notes(model: str | None, environ: Mapping[str, str]) -> list[str]:
 
 
 def unread_switches(image: facts.Facts, environ: Mapping[str, str]) -> list[str]:
-    known = {strict.SWITCH, SKIP, *(feature["switch"] for feature in image.features)}
+    known = {strict.SWITCH, SKIP, *_NUMBERS, *(feature["switch"] for feature in image.features)}
     on = {
         name for name, value in environ.items() if value == "1" and name.startswith(("KILN_", "VLLM_GLM52_"))
     }

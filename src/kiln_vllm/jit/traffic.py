@@ -69,5 +69,7 @@ def send(server: Server, asked: Flags) -> None:
     for count in (1, 3):
         if asked.get("reasoning-parser"):
             server.post(answers.CHAT, n=count, thinking_token_budget=9, **chat)
+            # `min_tokens` has a kernel of its own under a grammar.
+            server.post(answers.CHAT, n=count, min_tokens=2, response_format={"type": "json_object"}, **chat)
         if asked.get("tool-call-parser"):
             server.post(answers.CHAT, n=count, tools=[answers.WEATHER], tool_choice="required", **chat)

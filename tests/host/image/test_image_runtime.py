@@ -159,8 +159,9 @@ def test_the_entry_point_gives_vllm_the_profile_then_the_users_flags(inside, rec
     )
     echo.chmod(0o755)
     options = [f"--volume={echo}:/usr/local/bin/vllm:ro"]
-    done = inside(arguments=[*before, "org/model", "--port", "1"], options=options)
-    assert last_json(done) == [1, "serve", "org/model", *record["serve"]["args"], "--port", "1"]
+    user = ["--port", "1", "--host", "127.0.0.1"]
+    done = inside(arguments=[*before, "org/model", *user], options=options)
+    assert last_json(done) == [1, "serve", "org/model", *record["serve"]["args"], *user]
     assert "no NVIDIA driver" in done.stderr
 
 

@@ -10,9 +10,11 @@ from unittest import mock
 
 import pytest
 
+from kiln.errors import UsageError
 from kiln.formats import flags
-from kiln_vllm.entrypoint import caches, damage, listening
+from kiln_vllm.entrypoint import caches, damage, listening, serve
 from kiln_vllm.environment import cache_environment
+from kiln_vllm.facts import Facts
 
 IMAGE_ID = "ab" * 32
 
@@ -31,6 +33,12 @@ def test_the_default_address_takes_both_families(words, only_ipv6, host):
 def test_a_host_with_no_ipv6_keeps_vllms_default():
     with mock.patch.object(socket, "socket", side_effect=OSError(errno.EAFNOSUPPORT, "no IPv6")):
         assert listening.on_both_families(flags.parse(["org/glm"])).get("host") is None
+
+
+@pytest.mark.parametrize("text", ["0", "-1", "64M", "1.5"])
+def test_a_bad_limit_is_refused_before_the_start(text):
+    with pytest.raises(UsageError, match="KILN_MAX_BODY_MIB must be a whole number above 0"):
+        serve.environment(Facts(IMAGE_ID, "default", [], {}), {"KILN_MAX_BODY_MIB": text})
 
 
 def test_only_the_caches_on_a_full_volume_move(tmp_path, monkeypatch):

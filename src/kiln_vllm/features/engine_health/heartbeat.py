@@ -8,7 +8,6 @@ import asyncio
 import os
 from typing import Any
 
-from kiln.errors import UsageError
 from kiln_vllm.plugin.feature import logger
 from kiln_vllm.upstream import AsyncLLM, EngineDeadError
 
@@ -22,10 +21,7 @@ class Client(AsyncLLM):
     _silent_seconds = 0
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        text = os.environ.get(_VARIABLE) or str(_SECONDS)
-        if not text.isdecimal() or not int(text):
-            raise UsageError(f"{_VARIABLE} must be a whole number above 0, not {text!r}")
-        self._stall_seconds = int(text)
+        self._stall_seconds = int(os.environ.get(_VARIABLE) or _SECONDS)
         super().__init__(*args, **options)
 
     def _run_output_handler(self) -> None:

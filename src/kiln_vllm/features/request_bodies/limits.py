@@ -4,8 +4,6 @@ import os
 from http import HTTPStatus
 from typing import Any
 
-from kiln.errors import UsageError
-
 _VARIABLE = "KILN_MAX_BODY_MIB"
 _MIB = 32
 DEPTH = 128
@@ -20,10 +18,7 @@ class Refused(Exception):
 
 
 def max_mib() -> int:
-    text = os.environ.get(_VARIABLE) or str(_MIB)
-    if not text.isdecimal() or not int(text):
-        raise UsageError(f"{_VARIABLE} must be a whole number above 0, not {text!r}")
-    return int(text)
+    return int(os.environ.get(_VARIABLE) or _MIB)
 
 
 def check_size(size: int, mib: int) -> None:

@@ -1,5 +1,6 @@
 """Check a request in the API server, where a refusal is a 400."""
 
+import re
 from typing import Any
 
 from kiln_vllm.features.request_errors import bounds
@@ -33,9 +34,25 @@ class Inputs(InputProcessor):
         if not isinstance(params, SamplingParams):
             return super()._validate_params(params, supported_tasks)
         if not hasattr(params, "kiln_verdict"):
-            params.kiln_verdict = super()._validate_params(params, supported_tasks)
+            try:
+                params.kiln_verdict = super()._validate_params(params, supported_tasks)
+            except VLLMValidationError as error:
+                if getattr(params.structured_outputs, "structural_tag", None):
+                    _name_the_grammars_fault(error)
+                raise
         return params.kiln_verdict
 
     def _count_own_stop_tokens(self) -> int:
         own = self.generation_config_fields.get("eos_token_id")
         return len({*(own if isinstance(own, list) else [own]), self.renderer.get_eos_token_id()} - {None})
+
+
+def _name_the_grammars_fault(error: BaseException) -> None:
+    """vLLM tries a second compiler after xgrammar, and reports only that it lacks a key named 'triggers'."""
+    while error.__context__:
+        error = error.__context__
+    if isinstance(error, RuntimeError):
+        cause = re.sub(r"^\[.*?\] \S+: ", "", str(error)).strip()  # without xgrammar's time and source line
+        raise VLLMValidationError(
+            f"A strict tool's schema or a structural tag is not valid: {cause}"
+        ) from None

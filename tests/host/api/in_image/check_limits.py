@@ -73,6 +73,14 @@ def test_a_body_past_the_limit_is_refused_before_it_is_sent(server):
         urllib.request.urlopen(request)
 
 
+@pytest.mark.parametrize("path", CONVERSING)
+def test_a_malformed_schema_is_served_unless_it_is_strict(server, path):
+    schema = {"type": "object", "properties": {"a": {"enum": "b"}}}
+    assert server.post(path, **asking(path), tools=[tool(path, schema)]).events
+    status, text = server.post(path, **asking(path), tools=[tool(path, schema, strict=True)], stream=True)
+    assert status == 400 and "is not valid: enum must be an array" in text
+
+
 @pytest.mark.parametrize("field", ["background", "truncation"])
 def test_null_is_the_default(server, field):
     reply = server.post(RESPONSES, **asking(RESPONSES), stream=True, **{field: None})

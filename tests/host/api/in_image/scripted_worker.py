@@ -45,13 +45,12 @@ class ScriptedWorker(HollowWorker):
         return super().execute_model(scheduler_output)
 
     def _next_tokens(self, batch, grammar):
-        masks, row = {}, 0
-        rows = dict(zip(batch.req_ids, np.diff(batch.cu_num_logits_np), strict=True))
-        for name in grammar.structured_output_request_ids if grammar else ():
-            masks[name], row = grammar.grammar_bitmask[row], row + rows[name]
+        names = grammar.structured_output_request_ids if grammar else ()
+        # Each request has as many rows, of which the first is for its next token.
+        masks = dict(zip(names, np.split(grammar.grammar_bitmask, len(names)), strict=True)) if names else {}
         is_due = batch.num_computed_tokens_np + batch.num_scheduled_tokens >= batch.prefill_len_np
         for name, due in zip(batch.req_ids, is_due, strict=True):
             token = next(self.scripts.get(name, iter(())), WORD) if due else WORD
-            if name in masks and not masks[name][token // 32] >> token % 32 & 1:
-                token = np.unpackbits(masks[name].view(np.uint8), bitorder="little").argmax()
+            if name in masks and not masks[name][0, token // 32] >> token % 32 & 1:
+                token = np.unpackbits(masks[name][0].view(np.uint8), bitorder="little").argmax()
             yield token
