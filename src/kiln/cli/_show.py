@@ -20,7 +20,8 @@ def demands(policy: Policy) -> str:
     signer = [f"signer {fingerprint(policy.signer)}"] if policy.signer else []
     gates = [f"gates {', '.join(policy.gates)}"] if policy.gates else []
     hardware = [f"evidence from {policy.hardware} hardware"] if policy.hardware else []
-    return "; ".join(signer + gates + hardware) or "no signer, and the default gates"
+    scan = [f"no new finding of severity {policy.severity} or worse"] if policy.severity else []
+    return "; ".join(signer + gates + hardware + scan) or "no signer, and the default gates"
 
 
 def site_rows(settings: Json) -> list[tuple[str, object]]:

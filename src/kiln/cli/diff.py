@@ -3,7 +3,7 @@
 import argparse
 from collections import Counter
 
-from kiln.cli import _options
+from kiln.cli import _options, _scanning
 from kiln.formats.oci import short
 from kiln.formats.schema import Json
 from kiln.release.diff import compare, describe
@@ -36,6 +36,8 @@ _KERNELS_SHOWN = 20
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("old", metavar="OLD", help=_options.REF)
     parser.add_argument("new", metavar="NEW", help="likewise")
+    _scanning.add_database(parser)
+    _scanning.add_key(parser)
     _options.add_reading(parser)
 
 
@@ -44,8 +46,10 @@ def run(args: argparse.Namespace) -> int:
         refs.resolve(ref, ledger=args.ledger, plain_http=args.plain_http) for ref in (args.old, args.new)
     )
     report = compare(old, new)
+    found = _scanning.changes(args, old, new)
     if args.json:
-        _options.print_json(report)
+        listed = {kind: [each.to_json() for each in group] for kind, group in (found or {}).items()}
+        _options.print_json(report | {"findings": listed or None})
         return 0
     text.table(
         [("old", old.digest), ("new", "the same image" if new.digest == old.digest else new.digest)],
@@ -56,6 +60,8 @@ def run(args: argparse.Namespace) -> int:
             print(f"\n{title}")
             text.table((name, describe(**change)) for name, change in report[section].items())
     _show_kernels(report["kernels"])
+    if found:
+        _scanning.show_changes(found)
     if same := [title.lower() for section, title in _TITLES.items() if report[section] == {}]:
         lead = "Apart from those files, the same" if report["overwrites"] else "Unchanged"
         print(f"\n{lead}: {', '.join(same).replace('marlin', 'Marlin').replace('gpu', 'GPU')}")

@@ -2,6 +2,7 @@
 
 The signer binds pin, promote, rollback and verify. The gates bind promote.
 The gates and the hardware say whether the evidence that comes with `pin --from` counts.
+--refuse-new binds pin and promote, which then scan with $KILN_ADVISORIES. It never stops a rollback.
 """
 
 import argparse
@@ -14,7 +15,7 @@ from kiln.cli._show import demands
 from kiln.deploy.pinning import pinning
 from kiln.errors import UsageError
 from kiln.release.ledger import ledger_file
-from kiln.release.ledger.entries import Policy
+from kiln.release.ledger.entries import SEVERITIES, Policy
 from kiln.release.signing.keys import fingerprint, read_public_key
 from kiln.system.progress import say
 
@@ -41,6 +42,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="GPUS",
         help="where evidence must have been made, as in '4 x NVIDIA H200'; `any`; or `default`, "
         "which is where the channel's own last evidence was",
+    )
+    parser.add_argument(
+        "--refuse-new",
+        action=_options.Once,
+        choices=(*SEVERITIES, "nothing"),
+        help="refuse a release that adds an open finding of this severity or worse",
     )
     _options.add_authorship(parser)
     _options.add_ledger(parser)
@@ -70,9 +77,11 @@ def run(args: argparse.Namespace) -> int:
         policy = replace(policy, signer=key) if key or args.no_signer else policy
         if args.hardware is not None:
             policy = replace(policy, hardware=None if args.hardware == "default" else args.hardware)
+        if args.refuse_new:
+            policy = replace(policy, severity=None if args.refuse_new == "nothing" else args.refuse_new)
         return policy if args.gates is None else replace(policy, gates=gates)
 
-    if key or args.no_signer or args.gates is not None or args.hardware is not None:
+    if key or args.no_signer or args.gates is not None or args.hardware is not None or args.refuse_new:
         channel = pinning.set_policy(
             args.ledger,
             args.channel,

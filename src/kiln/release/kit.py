@@ -18,7 +18,7 @@ from kiln.system.programs import run
 from kiln.system.progress import say
 
 PYTHONS = ("3.10", "3.11", "3.12", "3.13", "3.14")
-_PROGRAMS = ("crane", "cosign")
+_PROGRAMS = ("crane", "cosign", "grype")
 # Only building and locking need these packages.
 _UNNEEDED = ("pip", "py-rattler")
 _PLATFORMS = ("manylinux2014_x86_64", "manylinux_2_28_x86_64")

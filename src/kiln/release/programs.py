@@ -1,4 +1,4 @@
-"""Where crane and cosign come from."""
+"""Where crane, cosign and Grype come from."""
 
 import os
 from functools import cache

@@ -183,3 +183,12 @@ def test_status_says_what_was_pinned_and_what_ran_at_a_time(tmp_path):
         ("b", None, False),
     ]
     assert f"ANOTHER release ran, since {at(2)}" in kiln("status", "--at", at(4), "--ledger", path).out
+
+
+def test_a_demand_for_a_scan_binds_every_way_in_but_a_rollback(promoted, monkeypatch):
+    monkeypatch.delenv("KILN_ADVISORIES", raising=False)
+    for channel in ("staging", "acme"):
+        kiln("policy", channel, "--refuse-new=high")
+    assert "must be scanned" in refused("pin", "acme", "--from", "staging")
+    kiln("rollback", "staging")
+    assert "must be scanned" in refused("promote", "staging", "new.tar")

@@ -219,6 +219,7 @@ def test_a_policy_changes_only_in_the_part_that_is_named(path, tmp_path):
     kiln("policy", "prod", "--signer", key)
     assert report("policy", "prod", "--gates", "replay, startup") == {
         "hardware": None,
+        "severity": None,
         "channel": "prod",
         "signer": pem,
         "gates": ["startup", "replay"],

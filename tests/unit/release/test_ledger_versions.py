@@ -66,6 +66,7 @@ def test_a_merge_keeps_one_branchs_signer_and_the_others_gates(path, order):
         "signer": KEY,
         "gates": ["replay"],
         "hardware": None,
+        "severity": None,
     }
 
 

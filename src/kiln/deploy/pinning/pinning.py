@@ -25,6 +25,7 @@ from kiln.release.oci import site_bundles
 from kiln.release.oci.bundle import Bundle
 from kiln.release.oci.image import Image
 from kiln.release.oci.names import Reference, check_channel
+from kiln.release.scanning.policy import require_nothing_new, require_same_baseline
 from kiln.release.verify import verify
 from kiln.release.weights.listing import Listing
 from kiln.system.progress import note
@@ -63,6 +64,7 @@ def pin(
         whole_bundle(reference) if isinstance(reference, Path) else Image.in_registry(reference, plain_http)
     )
     signer = admit(seen, image)
+    require_nothing_new(seen, image, plain_http)
     if isinstance(reference, Reference):
         try:
             keep_pinned(image)
@@ -74,6 +76,7 @@ def pin(
     with ledger_file.updating(path) as book:
         channel = book.get(name)
         require_same_signer(seen, channel)
+        require_same_baseline(seen, channel)
         current, launch = channel.current, launch or Launch()
         # The settings of an image that kiln did not build would override a kiln image's profile.
         if current and keep_settings and not (image.record and not current.record):

@@ -19,6 +19,7 @@ from kiln.release.weights.listing import Listing
 from kiln.system import programs
 
 DEPLOYED, FAILED, INTERRUPTED = "deployed", "failed", "interrupted"
+SEVERITIES = ("unknown", "negligible", "low", "medium", "high", "critical")
 
 _MAYBE_TEXT = (str, type(None))
 _COMMON: dict[str, tuple[type, ...]] = dict.fromkeys(("time", "action", "channel", "by", "reason"), (str,))
@@ -51,7 +52,7 @@ _NESTED = frozenset(("image", "model", "revision", "args", "env", "unchecked", "
 _KEYS = {
     "pin": (_RELEASE, _ANY_RELEASE),
     "rollback": (_RELEASE, _ANY_RELEASE),
-    "policy": (_POLICY, _POLICY | {"changes": (list,), "hardware": (str,)}),
+    "policy": (_POLICY, _POLICY | {"changes": (list,), "hardware": (str,), "severity": (str,)}),
     "gate": (_GATE, _GATE | _GATE_SINCE_3),
     "site": (_SITE, _SITE),
     "weights": (_WEIGHTS, _WEIGHTS),
@@ -71,6 +72,7 @@ class Policy:
     signer: str | None = None  # a public key, in PEM
     gates: tuple[str, ...] | None = None  # None leaves the choice to `kiln promote`
     hardware: str | None = None  # the GPUs on which another channel's evidence must have been made, or "any"
+    severity: str | None = None  # a new release may add no open finding that is this bad or worse
 
 
 @dataclass(frozen=True)
@@ -162,6 +164,7 @@ class PolicyEntry(_Line):
         gates = None if self.policy.gates is None else list(self.policy.gates)
         line = {**{key: getattr(self, key) for key in _COMMON}, "gates": gates, "signer": self.policy.signer}
         line |= {"hardware": self.policy.hardware} if self.policy.hardware else {}
+        line |= {"severity": self.policy.severity} if self.policy.severity else {}
         return line if self.changes is None else {**line, "changes": list(self.changes)}
 
 
@@ -262,9 +265,11 @@ def parse_entry(line: dict[str, Any]) -> AnyEntry:
     gates, changes = line["gates"], line.get("changes")
     if not all(isinstance(gate, str) and not NOT_TEXT.search(gate) for gate in gates or ()):
         raise KilnError("gates may hold only text")
-    if any(name not in ("signer", "gates", "hardware") for name in changes or ()):
+    if any(name not in ("signer", "gates", "hardware", "severity") for name in changes or ()):
         raise KilnError(f"changes cannot be {changes!r}")
-    policy = Policy(line["signer"], None if gates is None else tuple(gates), line.get("hardware"))
+    if (severity := line.get("severity")) not in (None, *SEVERITIES):
+        raise KilnError(f"severity cannot be {severity!r}")
+    policy = Policy(line["signer"], None if gates is None else tuple(gates), line.get("hardware"), severity)
     return PolicyEntry(policy=policy, changes=None if changes is None else tuple(changes), **common)
 
 

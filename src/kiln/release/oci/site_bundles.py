@@ -9,7 +9,7 @@ from kiln.errors import KilnError
 from kiln.release.ledger import ledger_file
 from kiln.release.ledger.admission import require_same_record
 from kiln.release.ledger.entries import Entry
-from kiln.release.oci import bundle
+from kiln.release.oci import amending, bundle
 from kiln.release.oci.bundle import Bundle
 from kiln.release.oci.image import Image
 from kiln.release.oci.names import Reference
@@ -68,7 +68,8 @@ def keep(source: Bundle, ledger: Path) -> Path:
     verify(image)
     path.parent.mkdir(parents=True, exist_ok=True)
     (path.parent / ".gitignore").write_text("*\n")  # the ledger's folder is usually in git
-    bundle.write(image, path, release=source.release())
+    with amending.locked(path):
+        bundle.write(amending.with_those_of(image, path), path, release=source.release())
     return path
 
 

@@ -1,0 +1,81 @@
+"""Adding attestations to an image where it is stored. Its digest stays."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
+
+from kiln.errors import KilnError
+from kiln.formats.oci import Descriptor, Manifest
+from kiln.release.oci import bundle
+from kiln.release.oci.bundle import Bundle
+from kiln.release.oci.image import Image
+from kiln.release.oci.names import attestation_tag
+from kiln.release.oci.registry import Registry
+from kiln.release.oci.store import Chunks, Store
+from kiln.release.oci.upload import upload
+from kiln.release.signing import signed_lists
+from kiln.system import locks
+
+
+class _Amended(Store):
+    """An image's store, as if it had these attestations too."""
+
+    def __init__(self, image: Image, items: Mapping[Descriptor, bytes]) -> None:
+        self.name, self._store, self._tag = image.store.name, image.store, attestation_tag(image.digest)
+        held = image.attestations.layers if image.attestations else ()
+        self._list, config = signed_lists.listing(list(dict.fromkeys([*held, *items])))
+        self._blobs = config | {item.digest: data for item, data in items.items()}
+
+    def manifest(self, reference: str) -> Manifest | None:
+        return self._list if reference == self._tag else self._store.manifest(reference)
+
+    def raw_manifest(self, reference: str) -> bytes | None:
+        return self._store.raw_manifest(reference)
+
+    def raw_blob(self, digest: str) -> Chunks:
+        if digest in self._blobs:
+            yield self._blobs[digest]
+        else:
+            yield from self._store.raw_blob(digest)
+
+
+def locked(path: Path) -> AbstractContextManager[int]:
+    """For whoever reads a bundle's attestations in order to write the bundle again."""
+    path = path.resolve()
+    return locks.held(path.with_name(f".{path.name}.lock"), f"writing {path}", timeout=None)
+
+
+def with_those_of(image: Image, path: Path) -> Image:
+    """The image with the attestations of the bundle that it will replace, such as the site's own verdicts."""
+    items = {}
+    with suppress(KilnError, FileNotFoundError):  # a damaged copy is mended by replacing it
+        held = Image(Bundle(path), image.digest)
+        for item in held.attestations.layers if held.attestations else ():
+            if item.digest not in image.blobs:
+                items[item] = held.store.document(item)
+    return Image(_Amended(image, items), image.digest) if items else image
+
+
+def require_writable(image: Image) -> None:
+    if isinstance(image.store, Bundle) and image.store.omitted:
+        raise KilnError(f"{image.name} is a partial bundle; `kiln import` it, and name what that prints")
+    if not isinstance(image.store, (Bundle, Registry)):
+        raise KilnError(
+            f"{image.name} is a build's result, which holds nothing signed; push or export it first"
+        )
+
+
+def attach(image: Image, item: Descriptor, data: bytes) -> None:
+    require_writable(image)
+    if isinstance(registry := image.store, Registry):
+
+        def send(manifest: Manifest, tag: str, made: dict[str, bytes]) -> None:
+            upload(image, [manifest], registry, tag, {**config, **made, item.digest: data})
+
+        arriving, config = signed_lists.listing([item])
+        signed_lists.add(registry, attestation_tag(image.digest), arriving, send)
+        return
+    with locked(path := Path(image.store.name)):
+        source = Bundle(path)
+        amended = Image(_Amended(Image(source, image.digest), {item: data}), image.digest)
+        bundle.write(amended, path, release=source.release())
