@@ -34,6 +34,8 @@ def _shared_args(args: tuple[str, ...]) -> tuple[str, ...]:
 def among(channels: Iterable[Channel]) -> dict[str, Behind]:
     """By the name of the channel that is behind. A rollback elsewhere matters more than any distance."""
     pinned = [channel for channel in channels if channel.current]
+    if len(pinned) < 2:
+        return {}
     standing = {channel.name: [_same(entry) for entry in channel.standing] for channel in pinned}
     had = {channel.name: {_same(entry) for entry in channel.releases} for channel in pinned}
     left: dict[object, list[Behind]] = {}
