@@ -3,6 +3,7 @@
 import json
 import re
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 
@@ -59,16 +60,16 @@ def site(image, podman, run_in_image, monkeypatch):
         yield host
 
 
-def test_a_deploy_a_broken_one_a_new_key_a_reboot_a_rollback_and_a_stopped_engine(site):
-    node = site.node
+def assert_serves(node, name, key):
+    wait_for(lambda: node.request("/v1/models", key=key)[0] == 200, 900, pause=0.5)
+    assert node.containers() == {"kiln-prod": "running"}
+    assert node.request("/v1/models", key=key)[1]["data"][0]["id"] == name
+    assert node.takes(None, "first-key", "second-key") == [key]
+    assert report("status", "prod")["model"] == name
 
-    def check(name, key):
-        wait_for(lambda: node.request("/v1/models", key=key)[0] == 200, 900)
-        assert node.containers() == {"kiln-prod": "running"}
-        assert node.request("/v1/models", key=key)[1]["data"][0]["id"] == name
-        assert node.takes(None, "first-key", "second-key") == [key]
-        assert report("status", "prod")["model"] == name
 
+def test_a_deploy_a_broken_one_a_new_key_a_reboot_and_a_rollback(site):
+    check = partial(assert_serves, site.node)
     site.pin("A")
     site.kiln("deploy", "prod", "--offline", VLLM_API_KEY="first-key")
     check("A", "first-key")
@@ -89,6 +90,16 @@ def test_a_deploy_a_broken_one_a_new_key_a_reboot_a_rollback_and_a_stopped_engin
     site.kiln("rollback", "prod", "--offline", "--deploy", VLLM_API_KEY="first-key")
     check("A", "second-key")
 
+
+def test_a_stopped_engine_fires_the_alert_and_is_restarted(site):
+    node = site.node
+    # podman's health checks are units of their own, which would otherwise look in the default store.
+    settings = [
+        f"{name}={value}" for name, value in node.environment.items() if name.startswith("CONTAINERS_")
+    ]
+    site.run("systemctl", "set-environment", *settings)
+    site.pin("A")
+    site.kiln("deploy", "prod", "--offline", VLLM_API_KEY="first-key")
     with prometheus.scraping(node.folder, node.port) as query:
         [info] = wait_for(lambda: query("kiln_image_info"))
         assert info["metric"]["digest"] == report("status", "prod")["digest"]
@@ -110,4 +121,4 @@ def test_a_deploy_a_broken_one_a_new_key_a_reboot_a_rollback_and_a_stopped_engin
         wait_for(lambda: query('ALERTS{alertname="KilnWedged",alertstate="firing"}'), 300, pause=2)
     # Nobody has asked it anything but the health check, on systemd's timer, which now ends it.
     wait_for(lambda: node.podman("inspect", "--format={{.RestartCount}}", "kiln-prod") == "1", 600, pause=5)
-    check("A", "second-key")
+    assert_serves(node, "A", "first-key")
