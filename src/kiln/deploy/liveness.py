@@ -31,9 +31,7 @@ def tokens() -> list[bytes]:
     return re.findall(rb"\n\w+:\w*tokens\w*_total.*", call("/metrics").read())
 
 
-def is_alive() -> bool:
-    if call("/health").status != 200:
-        return False
+def makes_tokens() -> bool:
     before = tokens()
     time.sleep(0.5)
     with suppress(OSError):
@@ -53,8 +51,9 @@ if restart:  # Docker and podman only mark a container unhealthy. They restart o
             with suppress(OSError):
                 if (process / "ns/mnt").samefile("/proc/self/ns/mnt") and int(process.name) != os.getpid():
                     os.kill(int(process.name), 15 if process.name == "1" else 9)
-if not is_alive():
-    sys.exit("the server makes no token")
+# In this order, since the alert for a wedged server counts the requests that got nothing.
+if not (makes_tokens() and call("/health").status == 200):
+    sys.exit("the server makes no token, or /health fails")
 if restart:
     with suppress(OSError):
         failures.write_text("")

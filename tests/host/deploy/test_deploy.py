@@ -110,7 +110,7 @@ def test_what_was_changed_by_hand_shows_and_a_deploy_mends_or_refuses_it(node):
 
 def test_a_server_that_is_healthy_but_completes_nothing_is_undone(node):
     node.store_site()
-    node.release("A")
+    node.release("A", flags="odd:none")
     kiln("deploy", "prod")
     node.release("B", flags="--api-key that-nobody-has")
     assert "it is healthy, yet /v1/completions gave HTTP 401" in refused("deploy", "prod")
@@ -137,8 +137,8 @@ def test_a_pinned_port_tls_and_the_api_key_survive_a_rollback(node, monkeypatch)
 
 
 def test_settings_that_only_the_running_server_has_are_not_lost(node):
-    node.release("A")
-    node.release("B")
+    node.release("A", flags="odd:none")
+    node.release("B", flags="odd:none")
     flags = ["--format=podman", "--gpus=0", "--port", node.port, "--model-volume", node.model]
     kiln("deploy", "prod", *flags)
     before = node.ledger.read_bytes()

@@ -53,7 +53,7 @@ def test_another_hosts_engine_deploys_undoes_and_rolls_back(node, runtime, monke
     monkeypatch.setenv("COMPOSE_PROJECT_NAME", "another")
     with node.docker_api() as url:
         node.store_site("--host", url, more, runtime=runtime)
-        a = node.release("A", "--weights", node.model, "--env", "NOTE=$HOME ${X:-y}")
+        a = node.release("A", "--weights", node.model, "--env", "NOTE=$HOME ${X:-y}", flags="odd:none")
         assert "no API key" in refused("deploy", "prod", "--bind=0.0.0.0")
         for key in ("first", "sec$ond"):
             monkeypatch.setenv("VLLM_API_KEY", key)
@@ -67,7 +67,7 @@ def test_another_hosts_engine_deploys_undoes_and_rolls_back(node, runtime, monke
         monkeypatch.delenv("VLLM_API_KEY")
         assert (node.serving(), report("status", "prod", "--live")["image"]) == ("A", a)
 
-        kiln("export", node.layout("C"), node.folder / "C.tar")
+        kiln("export", node.layout("C", "odd:none"), node.folder / "C.tar")
         kiln("pin", "prod", node.folder / "C.tar")
         kiln("deploy", "prod")
         assert node.serving() == "C"
@@ -83,7 +83,7 @@ def test_another_hosts_engine_deploys_undoes_and_rolls_back(node, runtime, monke
             None,
             True,
         )
-        assert "llama" in finish(node.launch("logs", "prod", PATH=os.environ["PATH"]))[1]
+        assert "told to stop" in finish(node.launch("logs", "prod", PATH=os.environ["PATH"]))[1]
         kiln("deploy", "prod", "--offline")
         assert node.takes(None, "never-served", "sec$ond") == ["sec$ond"]
 

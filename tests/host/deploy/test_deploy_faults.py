@@ -71,7 +71,7 @@ def test_after_kill_9_at_any_stage_the_same_rollback_goes_one_release_back(node,
 
 def test_a_switch_ends_well_unaided_when_either_of_its_processes_is_killed(node, killed_at):
     node.store_site()
-    node.release("A")
+    node.release("A", flags="odd:none")
     kiln("deploy", "prod")
 
     node.release("B", flags="--no-such-flag")
@@ -79,14 +79,14 @@ def test_a_switch_ends_well_unaided_when_either_of_its_processes_is_killed(node,
     wait_for(lambda: outcomes() == ["deployed", "failed", "deployed"])
     assert (node.serving(), report("status", "prod")["arm"]) == ("A", "A")
 
-    node.release("C")
+    node.release("C", flags="odd:none")
     assert killed_at("stop * kiln-prod", "deploy", "prod", victims=["worker"]) == 0
     assert node.serving() == "C"
 
 
 def test_a_release_that_hangs_gives_way_to_ctrl_c_and_to_a_rollback(node):
     node.store_site()
-    node.release("A")
+    node.release("A", flags="odd:none")
     kiln("deploy", "prod")
     node.release("B", flags=HANGS)
 

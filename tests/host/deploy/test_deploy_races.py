@@ -5,7 +5,7 @@ import subprocess
 import sys
 import time
 
-from tests.host.deploy.node import SETTLED, finish, wait_for
+from tests.host.deploy.node import LONG, SETTLED, finish, wait_for
 from tests.host.deploy.node.fixtures import *  # noqa: F403
 from tests.support.commands import kiln, refused, report
 
@@ -76,6 +76,7 @@ def test_a_rollback_waits_neither_for_a_completion_that_hangs_nor_for_a_pull_tha
             node.kill(stalled)
 
 
+@LONG
 def test_a_repeated_rollback_goes_past_a_release_that_cannot_start(node):
     node.store_site()
     for name, flags in {"A": SMALL, "broken": "--no-such-flag", "C": SMALL}.items():
