@@ -1,9 +1,23 @@
-"""Where the server listens if it is not told."""
+"""Where the server and its ranks listen if they are not told."""
 
 import socket
 
 from kiln.formats import flags
 from kiln.formats.flags import Flags
+
+_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}
+_REACH_OTHER_MACHINES = (
+    "data-parallel-address",
+    "ec-transfer-config",
+    "kv-transfer-config",
+    "weight-transfer-config",
+)
+
+
+def between_ranks(asked: Flags) -> dict[str, str]:
+    """The ranks' ports take no key, so on one machine they stay on loopback."""
+    is_spread = asked.number("nnodes", 1) > 1 or asked.get("distributed-executor-backend") == "ray"
+    return {} if is_spread or any(map(asked.get, _REACH_OTHER_MACHINES)) else _LOOPBACK
 
 
 def on_both_families(asked: Flags) -> Flags:

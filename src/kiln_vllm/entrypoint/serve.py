@@ -114,7 +114,7 @@ def main(user: Sequence[str] | None = None) -> int:
                 environ.setdefault("VLLM_TARGET_DEVICE", "cpu")
         else:
             asked = request(image, user)
-            environ = quick_start.defaults(image, asked) | environ
+            environ = quick_start.defaults(image, asked) | listening.between_ranks(asked) | environ
             if spilled := caches.spilled(image.image_id, environ):
                 _say(f"{environ[min(spilled)]} is on a full volume, so this start compiles into /tmp")
             environ |= spilled

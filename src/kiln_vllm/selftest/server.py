@@ -37,7 +37,6 @@ ONE_GPU_ENV = {
     **{f"NCCL_{name}_ENABLE": "0" for name in ("NVLS", "MNNVL", "CUMEM", "CUMEM_HOST", "RAS")},
 }
 _ERROR = re.compile(f"[Ee]rror: |{NOT_COMPILING}")
-_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}
 
 
 @dataclass(frozen=True)
@@ -125,7 +124,7 @@ def serve(
         "--host=127.0.0.1",
         f"--port={port}",
     ]
-    environ = {**os.environ, **_LOOPBACK, **env}
+    environ = {**os.environ, **env}
     environ.pop("VLLM_API_KEY", None)
     with (
         log_path.open("wb") as log,

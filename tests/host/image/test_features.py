@@ -64,6 +64,7 @@ def test_a_new_feature_is_one_folder_and_one_line_and_every_feature_reports(buil
         "run", "--rm", *podman.run_options, *options, podman.load(layout), *hollow, "--enforce-eager"
     )
     told = last_json(done)
+    assert told["listening"] == ["127.0.0.1"], "the ranks' ports take no key"
     assert (told["image"]["digest"], told["image"]["arm"]) == ("d", "demo")
     assert told["metrics"]["demo"] == told["metrics"]["fused-decode"] == [1, ""]
     inactive = {name: reason for name, (value, reason) in told["metrics"].items() if not value}

@@ -3,7 +3,6 @@
 import errno
 import shutil
 import socket
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -15,6 +14,7 @@ from kiln.formats import flags
 from kiln_vllm.entrypoint import caches, damage, listening, serve
 from kiln_vllm.environment import cache_environment
 from kiln_vllm.facts import Facts
+from tests.support.gpucode import cubin
 
 IMAGE_ID = "ab" * 32
 
@@ -28,6 +28,11 @@ def test_the_default_address_takes_both_families(words, only_ipv6, host):
         made().__enter__().getsockopt.return_value = only_ipv6
         asked = listening.on_both_families(flags.parse(["org/glm", *words]))
     assert (asked.model, asked.get("host")) == ("org/glm", host)
+
+
+@pytest.mark.parametrize(("words", "device"), [(["-tp=4"], "lo"), (["-tp=8", "--nnodes=2"], None)])
+def test_ranks_on_one_machine_keep_to_loopback(words, device):
+    assert listening.between_ranks(flags.parse(["org/glm", *words])).get("NCCL_SOCKET_IFNAME") == device
 
 
 def test_a_host_with_no_ipv6_keeps_vllms_default():
@@ -59,7 +64,7 @@ def test_only_the_caches_on_a_full_volume_move(tmp_path, monkeypatch):
     ],
 )
 def test_a_kernel_with_an_unfinished_file_is_removed(tmp_path, name, whole):
-    whole = whole or Path(sys.executable).read_bytes()  # which is an ELF file, as a cubin is
+    whole = whole or cubin({"kernel": bytes(range(256))})
     environ = {"DG_JIT_CACHE_DIR": str(tmp_path / "deepgemm"), "TRITON_CACHE_DIR": str(tmp_path / "triton")}
     path, half = tmp_path / name, whole[: len(whole) // 2]
     for data in (b"", whole[:-1], half, half.ljust(len(whole), b"\0"), whole):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from kiln.formats import server_log
@@ -19,11 +20,13 @@ with server.serve(Path(model), Path("/cache/log"), flags, {}, 600) as running:
         families = {
             each.name: each.samples for each in text_string_to_metric_families(response.read().decode())
         }
+    ports = {each.laddr.ip for each in psutil.net_connections("tcp") if each.status == "LISTEN"}
     doctor = subprocess.run(["kiln-doctor", "--json", "-tp=1"], capture_output=True).stdout
     checks = server_log.check(
         running.log(), server_log.Asked(image.args, flags, image.env, features=image.features)
     )
 told = {
+    "listening": sorted(ports),
     "image": families["kiln_image_info"][0].labels,
     "metrics": {
         each.labels["feature"]: [each.value, each.labels["reason"]]
