@@ -17,7 +17,7 @@ from kiln.deploy.lock import Store
 from kiln.deploy.nodes import lock_stores, systemd
 from kiln.deploy.nodes.base import Node
 from kiln.deploy.observed import Difference, Observed
-from kiln.deploy.render import Service, spec
+from kiln.deploy.render import Service, docker, spec
 from kiln.deploy.waiting import ServerFailure
 from kiln.errors import KilnError
 from kiln.formats.secrets import API_KEY
@@ -244,7 +244,7 @@ class Containers(Node):
         self.engine.remove(self.previous)
         options = ["--pull=never", "--network=none", "--read-only", "--cap-drop=ALL", "--no-healthcheck"]
         options += ["--restart=unless-stopped", "--stop-timeout=0", "--env=NVIDIA_VISIBLE_DEVICES=void"]
-        options += [f"--label={spec.SLEEPER_LABEL}={self.name}"]
+        options += [f"--label={spec.SLEEPER_LABEL}={self.name}", *docker.limits(self.service)]
         sleep = ["--entrypoint=python3", image_id, "-c", "import signal; signal.pause()"]
         if not (said := self.client.call("run", "--detach", f"--name={self.previous}", *options, *sleep)).ok:
             self.engine.require()

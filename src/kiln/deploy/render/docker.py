@@ -82,14 +82,17 @@ def container_words(service: Service, runtime: str) -> list[str]:
     return [word for line in _lines(service, runtime) for word in line]
 
 
+def limits(service: Service) -> list[str]:
+    """A host that cannot grant the runtime's default limits starts no container without the site's."""
+    return [f"--ulimit={limit}" for limit in service.site.options("--ulimit")]
+
+
 def job_words(service: Service, runtime: str, program: str, options: Sequence[str]) -> list[str]:
     """What follows `run`, for another program of the image that sees the weights as the server would."""
     access = [word for line in _model_access(service, runtime) for word in line]
     # Root without its capabilities cannot read everything.
     access += ["--cap-drop", "ALL"] if service.confined else []
-    # A host that cannot grant the runtime's default limits starts no container without the site's.
-    access += [f"--ulimit={limit}" for limit in service.site.options("--ulimit")]
-    return ["--rm", *options, *access, "--entrypoint", program, service.image_name]
+    return ["--rm", *options, *access, *limits(service), "--entrypoint", program, service.image_name]
 
 
 def docker_argv(service: Service, runtime: str = "docker") -> list[str]:
