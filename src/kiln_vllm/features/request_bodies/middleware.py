@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import traceback
 from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
@@ -49,7 +50,15 @@ class Bodies:
             """That is vLLM's status for what the model cannot do, and clients would try again."""
             await send(message | {"status": 400} if message.get("status") == 501 else message)
 
-        await self._app(scope, receive_again, send_with_no_501)
+        try:
+            await self._app(scope, receive_again, send_with_no_501)
+        except (AttributeError, LookupError) as error:
+            # vLLM's own checks of a body run before its types are checked, and some take those for granted.
+            calls = [frame.name for frame in traceback.extract_tb(error.__traceback__)]
+            if "validate_python" not in calls:
+                raise
+            named = next(name for name in reversed(calls) if name.isidentifier())
+            await _refuse(Refused(f"A field is malformed, so {named} failed: {error!r}."), receive, send)
 
     async def _read(self, request: Any) -> bytes:
         limits.check_size(int(request.headers.get("content-length", 0)), self._max_mib)

@@ -81,6 +81,19 @@ def test_a_malformed_schema_is_served_unless_it_is_strict(server, path):
     assert status == 400 and "is not valid: enum must be an array" in text
 
 
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"structured_outputs": []}, "structured_outputs"),
+        ({"tools": [{}], "tool_choice": {"function": {"name": "read"}}}, "tool"),
+    ],
+)
+def test_a_field_of_the_wrong_kind_is_a_400(server, fields, named):
+    for path in (CHAT, "/invocations"):
+        status, text = server.post(path, **asking(CHAT), **fields)
+        assert status == 400 and named in text
+
+
 @pytest.mark.parametrize("field", ["background", "truncation"])
 def test_null_is_the_default(server, field):
     reply = server.post(RESPONSES, **asking(RESPONSES), stream=True, **{field: None})
