@@ -81,7 +81,7 @@ def test_so_is_the_draft_model(tmp_path):
     draft = build(tmp_path, draft=True)
     assert routed(draft) == TP4
     gate = draft.model.layers["2"].mtp_block.mlp.gate
-    assert (gate.out_dtype, gate.decode_gemm.shape.out_dtype) == (None, torch.bfloat16)
+    assert (gate.out_dtype, gate.decode_gemm.shape.out_dtype) == (torch.float32, torch.float32)
 
 
 def test_quantized_projections_keep_their_own_kernels(tmp_path):

@@ -92,3 +92,11 @@ def test_the_draft_and_a_step_that_shardq_may_deal_out_run_from_python(captured)
 def test_a_connector_that_acts_in_each_layer_keeps_attention_out_of_the_graph(captured, reports):
     assert captured("indexed") == FROM_PYTHON
     assert reports("graph-attention") == [(False, "the KV connector may have work to do in each layer")]
+
+
+@pytest.mark.patch("sparse-decode")
+def test_a_backend_may_take_the_product_that_follows_attention(captured, model):
+    layer = model[1]["shared"]
+    layer.impl.project_values = mock.Mock()
+    captured("shared")
+    assert layer.impl.project_values.call_args.args[1] is layer.W_UV
