@@ -52,7 +52,8 @@ def test_a_sound_host_passes_every_check(doctor, driver_in, image):
     record = image("default") / "record.json"
     options = [*driver_in(GKE), SHARED_MEMORY, f"--volume={record}:/record.json:ro"]
     checks = doctor(*options, flags=["--record", "/record.json"])
-    names = ["driver", "gpus", "nvlink", "shared-memory", "caches", "toolchain", "marlin", "precompiled"]
+    names = ["driver", "gpus", "nvlink", "shared-memory", "caches", "toolchain"]
+    names += ["marlin", "precompiled", "features"]
     assert {name: check["status"] for name, check in checks.items()} == dict.fromkeys(names, "ok")
     assert json.loads(record.read_text())["marlin"]["sha256"] in checks["marlin"]["detail"]
 
