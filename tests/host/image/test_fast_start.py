@@ -46,7 +46,7 @@ def test_four_ranks_start_from_an_empty_cache_and_serve_with_no_compiler(on_holl
     assert (tmp_path / "list.json").read_text() == LIST.read_text()
 
 
-def test_a_request_that_ends_a_strict_server_is_reported_with_the_kernels_name(on_hollow_gpus):
+def test_a_strict_server_that_lacks_a_kernel_ends_with_its_name(on_hollow_gpus):
     told = last_json(on_hollow_gpus(1, "python3", "/checks/ask_for_unlisted.py", "MODEL"))
     assert "Triton's _topk_log_softmax_kernel is not in the image" in told
 

@@ -12,8 +12,9 @@ from flashinfer.jit.comm import gen_trtllm_comm_module
 from flashinfer.jit.sampling import gen_sampling_module
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
-from vllm import marlin_sm90
 from vllm.utils.flashinfer import has_flashinfer
+
+from kiln_vllm.features.marlin_sm90 import operators as marlin_sm90
 
 
 def describe(spec, function):
