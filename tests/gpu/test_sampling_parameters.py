@@ -9,9 +9,7 @@ from vllm.sampling_params import SamplingParams
 
 from kiln.formats.jit_log import COMPILING
 from kiln_vllm.selftest.answers import CHAT, QUESTION
-from kiln_vllm.small_glm.checkpoint import write_checkpoint
-from kiln_vllm.small_glm.design import SHAPES
-from tests.gpu.support.gpu_server import serve
+from tests.gpu.support.gpu_server import serve, small_glm
 
 TOKENS = list(range(500, 1524))
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
@@ -45,8 +43,7 @@ SETTINGS = [
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sampling")
-    write_checkpoint(SHAPES["nvfp4"].cut(1, of=4), folder / "model")
-    with serve(folder / "model", folder / "server.log", env={"KILN_STRICT_KERNELS": "1"}) as running:
+    with serve(small_glm(1), folder / "server.log", env={"KILN_STRICT_KERNELS": "1"}) as running:
         yield running
 
 
