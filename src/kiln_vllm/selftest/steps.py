@@ -118,7 +118,9 @@ def _site_checkpoint(model: str, image: facts.Facts, args: Sequence[str]) -> Che
 def _doctor(gpus: int, seconds: float) -> list[tuple[str, Finding]]:
     done = programs.run(["kiln-doctor", "--json", f"-tp={gpus}"], timeout=seconds)
     try:
-        return [(name, Finding(**each)) for name, each in json.loads(done.stdout)["checks"].items()]
+        checks = json.loads(done.stdout)["checks"]
+        # That one is about some other server, such as an earlier self-test's.
+        return [(name, Finding(**each)) for name, each in checks.items() if name != "features"]
     except ValueError:
         raise KilnError(f"kiln-doctor {done.describe()}") from None
 
