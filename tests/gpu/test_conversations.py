@@ -139,7 +139,8 @@ def test_every_turn_ends_in_a_call_though_some_were_preempted(played, record_pro
     for agent in played.agents:
         for (prompt, _), reply in zip(agent.turns, agent.replies, strict=True):
             [choice] = reply["choices"]
-            assert -50 < reply["usage"]["prompt_tokens"] - prompt < 400
+            # A random reply has more tokens when it is read again as text.
+            assert -50 < reply["usage"]["prompt_tokens"] - prompt < 400 + 0.04 * prompt
             assert choice["finish_reason"] == "tool_calls"
             assert all(fits_schema(**call["function"]) for call in choice["message"]["tool_calls"])
 
