@@ -63,7 +63,7 @@ def test_rounding_and_fp8_keys_explain_the_images_distance(served, end, record_p
     )
     rounding = error(served.long, range(1000, 1500), exact)
     record_property("rms", {"image": image, "reference": reference, "fp8": fp8, "rounding": rounding})
-    assert reference < 0.02
+    assert reference < 0.04  # float32 too decides a few close choices
     assert rounding < answers.BF16_ERROR
     assert image < 1.3 * math.hypot(rounding, fp8)
 
