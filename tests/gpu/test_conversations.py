@@ -92,17 +92,14 @@ def from_alone(server, agent):
 
 
 def own_noise(server, agent, count):
-    """The distance between an idle server's decoded tokens and the same ones in a prompt."""
-    prompt, salt = agent.replies[-1]["prompt_token_ids"], f"{agent.salt} alone"
-    options = {
-        "logprobs": 20,
-        "return_tokens_as_token_ids": True,
-        "return_token_ids": True,
-        "cache_salt": salt,
-    }
-    [choice] = server.post("/v1/completions", prompt=prompt, max_tokens=count + 1, **options)["choices"]
+    """How far an idle server lies from itself: a prompt in two pieces and then decoded, against it whole."""
+    prompt, salt = agent.replies[-1]["prompt_token_ids"], f"{agent.salt} in pieces"
+    next_token(server, prompt[:-500], salt)
+    options = {"logprobs": 20, "return_tokens_as_token_ids": True, "return_token_ids": True}
+    reply = server.post("/v1/completions", prompt=prompt, max_tokens=count + 1, cache_salt=salt, **options)
+    [choice] = reply["choices"]
     for place in range(1, count + 1):
-        again, _ = next_token(server, prompt + choice["token_ids"][:place], salt)
+        again, _ = next_token(server, prompt + choice["token_ids"][:place], f"{agent.salt} alone")
         yield distance(choice["logprobs"]["top_logprobs"][place], again)
 
 
@@ -128,7 +125,7 @@ def played(request, tmp_path_factory):
         )
         for agent in agents:
             found.errors += from_alone(server, agent)
-            found.noise += own_noise(server, agent, 6 if ranks == 1 else 2)
+            found.noise += own_noise(server, agent, 6 if ranks == 1 else 4)
         found.log = server.log()
     return found
 
