@@ -29,6 +29,11 @@ def check_size(size: int, mib: int) -> None:
         )
 
 
+def is_shallow(text: str) -> bool:
+    """Whether this JSON has too few brackets to be past either limit of `check_shape`."""
+    return text.count("[") + text.count("{") <= DEPTH
+
+
 def check_shape(body: dict[str, Any]) -> None:
     count = 0
     for field, value in body.items():

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import traceback
 from contextlib import suppress
 from http import HTTPStatus
@@ -16,6 +17,7 @@ from kiln_vllm.features.request_bodies.limits import Refused
 from kiln_vllm.upstream import get_route_path, translate_error_type
 
 _LINGER_SECONDS = 5
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def add_to(app: Any, model_config: Any) -> None:
@@ -70,13 +72,16 @@ class Bodies:
 
     def _mended(self, body: bytes, path: str) -> bytes:
         try:
-            data = json.loads(body.decode("utf-8-sig", "replace"))
+            data = json.loads(text := body.decode("utf-8-sig", "replace"))
         except RecursionError:
             raise Refused(f"In the body, {limits.TOO_DEEP}.") from None
         except ValueError as error:
             raise Refused(f"The body is not JSON: {error}.") from None
         if not isinstance(data, dict):
             raise Refused("The body must be a JSON object.")
+        # Walking and writing a raw prompt of 100,000 token numbers would hold up every stream.
+        if path == "/v1/completions" and limits.is_shallow(text) and not _SURROGATE.search(text):
+            return text.encode()
         limits.check_shape(data)
         history.mend(data, path, self._reads_media)
         text = json.dumps(data, ensure_ascii=False)
