@@ -18,26 +18,10 @@ in
   features = [ "offline-experts" ];
 
   # kiln's kernels are for NVFP4 experts and for the shapes of four ranks, so this has none.
-  port.features = [
-    "api-key"
-    "checkpoints"
-    "chosen-logprobs"
-    "engine-health"
-    "exact-router"
-    "expert-tiles"
-    "glm-template"
-    "glm4-local-argmax"
-    "plain-text"
-    "pruned-experts"
-    "refuse-while-stopping"
-    "request-bodies"
-    "request-errors"
-    "sharded-sampling"
-    "stop-after-thinking"
-    "thinking-budget"
-    "tool-calls"
-    "unsplit-attention"
-  ];
+  # It has every other feature of that target's port, except those that need its Marlin, kernel list or four ranks.
+  port.features = builtins.filter
+    (name: !builtins.elem name [ "allreduce-fusion" "fast-start" "marlin-atomic" ])
+    base.port.features;
 
   log = {
     "--tensor-parallel-size=8 VLLM_FLASHINFER_ALLREDUCE_BACKEND=trtllm" =
