@@ -2,6 +2,7 @@
 
 import json
 import re
+import uuid
 
 import pytest
 
@@ -88,7 +89,8 @@ def test_the_plan_a_unit_and_the_link_come_out_the_same_again(forked, flake):
 
 
 def test_a_python_edit_compiles_and_scans_nothing(forked, checkout, fork, tmp_path):
-    fork.edit("vllm/_custom_ops.py", "(values, offset):", f"(values, offset):  # {tmp_path}")
+    # The edit is new in every run, so that the store holds none of its steps from an earlier one.
+    fork.edit("vllm/_custom_ops.py", "(values, offset):", f"(values, offset):  # {uuid.uuid4()}")
     fork.git("commit", "--quiet", "--all", "--amend", "--no-edit")
     done = import_and_build(checkout, fork, tmp_path / "result")
     built = set(re.findall(r"building (\S+)", done.stderr)) - {"kiln-inputs"}
