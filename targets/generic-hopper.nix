@@ -16,6 +16,7 @@
     "refuse-while-stopping"
     "request-bodies"
     "request-errors"
+    "standby"
     "stop-after-thinking"
   ];
 

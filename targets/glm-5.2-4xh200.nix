@@ -71,6 +71,7 @@
     "request-bodies"
     "request-errors"
     "sharded-sampling"
+    "standby"
     "stop-after-thinking"
     "thinking-budget"
     "tool-calls"

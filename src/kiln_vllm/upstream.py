@@ -264,7 +264,7 @@ TAKEN = {
     ],
     "vllm.renderers.registry": ["RENDERER_REGISTRY"],
     "vllm.sampling_params": ["RequestOutputKind.DELTA", "SamplingParams.all_stop_token_ids"],
-    "vllm.tokenizers": ["TokenizerLike"],
+    "vllm.tokenizers": ["TokenizerLike", "cached_tokenizer_from_config(model_config, **kwargs)"],
     "vllm.tool_parsers.utils": ["Tool", "iter_response_function_tool_info(tool)"],
     "vllm.transformers_utils.config": [
         "HFConfigParser.parse(model, trust_remote_code, revision=, code_revision=, **kwargs)",
@@ -296,6 +296,11 @@ TAKEN = {
         "Scheduler.kv_holding_waiting",
     ],
     "vllm.v1.engine.async_llm": [
+        (
+            "AsyncLLM.__init__(vllm_config, executor_class, log_stats, usage_context=, mm_registry=, "
+            "log_requests=, start_engine_loop=, stat_loggers=, aggregate_engine_logging=, client_addresses=, "
+            "client_count=, client_index=, profiler=)"
+        ),
         "AsyncLLM.check_admission(n=, request_id=)",
         "AsyncLLM.check_health()",
         (

@@ -15,7 +15,16 @@ from kiln.system.text import printable_lines
 from kiln_vllm import facts, plugin, strict
 from kiln_vllm.checkpoint.serving import Serving
 from kiln_vllm.checkpoint.verdict import SKIP, require_servable
-from kiln_vllm.entrypoint import arguments, caches, compat, damage, invocation, listening, quick_start
+from kiln_vllm.entrypoint import (
+    arguments,
+    caches,
+    compat,
+    damage,
+    invocation,
+    listening,
+    quick_start,
+    standby,
+)
 from kiln_vllm.environment import LIBRARY_FOLDERS, cache_key, image_environment
 from kiln_vllm.plugin import reports
 
@@ -119,6 +128,8 @@ def main(user: Sequence[str] | None = None) -> int:
                 _say(f"{environ[min(spilled)]} is on a full volume, so this start compiles into /tmp")
             environ |= spilled
             argv = _server_command(image, asked, environ)
+            if not standby.waits_inside_vllm(image, asked, environ):
+                standby.wait(asked.model, asked.get("revision"), environ)
             environ |= reports.start(features.expected(image.features, environ, asked.gpus))
         # Python ignores these, and a program would inherit that.
         for number in (signal.SIGPIPE, signal.SIGXFSZ):

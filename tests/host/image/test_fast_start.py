@@ -51,6 +51,16 @@ def test_a_strict_server_that_lacks_a_kernel_ends_with_its_name(on_hollow_gpus):
     assert "Triton's _topk_log_softmax_kernel is not in the image" in told
 
 
+def test_a_server_on_hold_gets_ready_but_starts_no_engine_until_its_turn(on_hollow_gpus):
+    logs = last_json(on_hollow_gpus(1, "python3", "/checks/start_on_hold.py", "MODEL"))
+    assert "Resolved architecture" in logs["waiting"]
+    assert logs["waiting"].endswith("waiting for the GPUs\n")
+    assert "EngineCore" not in logs["waiting"]
+    assert "EngineCore" in logs["serving"]
+    # vLLM falls back to that method if its first process has started CUDA, which takes GPU memory.
+    assert "spawn" not in logs["serving"]
+
+
 def test_a_precompiled_kernel_is_the_one_that_a_server_would_make_and_others_are_told(on_hollow_gpus):
     done = on_hollow_gpus(1, "python3", "/checks/compile_beside.py", "/out/list.json")
     found = last_json(done)

@@ -9,7 +9,7 @@ from kiln.build.builders import oci, provenance, sbom, spelling, vllm_source
 from kiln.build.builders.inventory.package import Package
 from kiln.build.builders.layer import writing
 from kiln.errors import KilnError
-from kiln.formats import flags, target
+from kiln.formats import flags, hold, target
 from kiln.formats.oci import blob_path
 from kiln.formats.record import Patch, Record, assemble
 from kiln.formats.schema import Json
@@ -43,6 +43,7 @@ def _config(record: Record, image_id: str) -> Json:
             "org.opencontainers.image.vendor": "kiln",
             "kiln.arm": record["arm"],
             "kiln.target": made_for.name,
+            hold.LABEL: "1",
             "kiln.gpu.arch": made_for.arch,
             "kiln.gpu.count": str(flags.parse(record["serve"]["args"]).gpus),
             **{f"kiln.versions.{name}": version for name, version in versions.items()},
