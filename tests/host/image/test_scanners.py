@@ -11,6 +11,7 @@ import subprocess
 import pytest
 
 from kiln.build.setup import tools
+from tests.host.image import trivy_database
 from tests.support import advisories, oci
 from tests.support.advisories import Advisory
 from tests.support.commands import kiln, report
@@ -57,6 +58,21 @@ def test_grype_finds_the_same_advisories_in_the_image_as_in_the_sbom(image, part
     found = report("scan", image(), "--advisories", database)["findings"]
     assert in_image == {(each["id"], each["package"]["version"]) for each in found}
     assert {each["id"] for each in found} == {each.id for each in ADVISORIES}
+
+
+def test_trivy_finds_grypes_advisories_for_wheels_and_what_they_bundle_in_both(image, part, tmp_path):
+    known = [each for each in ADVISORIES if "/" in each.subject]
+    options = [f"--cache-dir={trivy_database.write(tmp_path / 'trivy', known)}", "--scanners=vuln"]
+
+    def trivy(*subject):
+        results = json.loads(scanner(tmp_path, "trivy", *subject, *options, "--format=json"))["Results"]
+        found = [each for result in results for each in result.get("Vulnerabilities", [])]
+        return {(each["VulnerabilityID"], each["InstalledVersion"]) for each in found}
+
+    by_grype = report("scan", image(), "--advisories", advisories.write(tmp_path / "grype.db", known))
+    wanted = {(each["id"], each["package"]["version"]) for each in by_grype["findings"]}
+    assert {name for name, _ in wanted} == {each.id for each in known}
+    assert trivy("image", "--input", part) == trivy("sbom", image() / "sbom.spdx.json") == wanted
 
 
 def test_trivy_lists_the_system_the_crates_and_what_pip_vendors(image, part, tmp_path):
