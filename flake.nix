@@ -1,7 +1,7 @@
 {
   description = "Bit-reproducible vLLM images, first of all for GLM-5.2 on 4x H200";
 
-  # There are no inputs: nix/locks is the lock, and docs/design.md says why.
+  # There are no inputs: nix/locks is the lock, and docs/develop/design.md says why.
   outputs = { self }:
     let
       inherit (import ./nix/util.nix) mapAttrs';

@@ -5,7 +5,7 @@ Start one server for each arm, on the same model, then name them, the baseline f
     python3 benchmarks/agent_loop.py stock=http://127.0.0.1:8001 default=http://127.0.0.1:8002
 
 Only one arm works at a time, so they may share a GPU. If it holds just one, give each run the same
---keep FILE, and its report has the earlier arms too. See docs/performance.md.
+--keep FILE, and its report has the earlier arms too. See docs/develop/performance.md.
 """
 
 import argparse

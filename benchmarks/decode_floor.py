@@ -3,7 +3,8 @@
     python3 benchmarks/decode_floor.py /cache/deep-glm/config.json stock=http://127.0.0.1:8001
 
 At full depth a GPU holds one server. Give each run the same --keep FILE, and its report has the earlier arms
-too, with the first as the baseline. With no server it prints the floor alone. See docs/performance.md.
+too, with the first as the baseline. With no server it prints the floor alone.
+See docs/develop/performance.md.
 """
 
 import argparse

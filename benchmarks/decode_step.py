@@ -4,7 +4,8 @@ Start one server for each arm, on the same model, then name them, the baseline f
 
     python3 benchmarks/decode_step.py control=http://127.0.0.1:8001 default=http://127.0.0.1:8002
 
-Only one arm works at a time while it is being timed, so they may share a GPU. See docs/performance.md.
+Only one arm works at a time while it is being timed, so they may share a GPU.
+See docs/develop/performance.md.
 """
 
 import argparse

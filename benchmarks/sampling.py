@@ -1,6 +1,6 @@
 """In the image, time a step's sampling at GLM-5.2's vocabulary, and its top-p beside FlashInfer's AIR top-p.
 
-It also bounds what a top-p spread over four ranks could save. See docs/performance.md.
+It also bounds what a top-p spread over four ranks could save. See docs/develop/performance.md.
 """
 
 import argparse

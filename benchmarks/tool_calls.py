@@ -1,6 +1,6 @@
 """Time to stream one long argument through kiln's parser and upstream's, and what the wider grammar costs.
 
-It needs the image's vLLM, and no GPU. See docs/tool-calls.md for the command.
+It needs the image's vLLM, and no GPU. See docs/operate/tool-calls.md for the command.
 """
 
 import argparse

@@ -58,7 +58,7 @@ in
   };
 
   unit = assert nixTests; tests "unit" {
-    files = support ++ [ "benchmarks" "docs/feature-list.md" "kernels/kiln_kernels" "nix/locks/wheels.json" "targets" "tests/unit" ];
+    files = support ++ [ "benchmarks" "docs/develop/feature-list.md" "kernels/kiln_kernels" "nix/locks/wheels.json" "targets" "tests/unit" ];
     arguments = [ "--numprocesses=2" "--dist=loadfile" "tests/unit" ];
   };
 

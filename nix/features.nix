@@ -1,4 +1,4 @@
-# A feature's folder as its manifest. docs/features.md describes each key.
+# A feature's folder as its manifest. docs/develop/features.md describes each key.
 let
   inherit (builtins) attrNames concatMap elem filter head replaceStrings;
   inherit (import ./util.nix) optional stems unique;

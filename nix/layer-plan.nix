@@ -1,5 +1,5 @@
 # Which wheels share a layer: those that change together. A wheel goes to the first layer with a pattern
-# that matches its whole name, or else to `rest`. docs/design.md gives the reasons for the cuts.
+# that matches its whole name, or else to `rest`. docs/develop/design.md gives the reasons for the cuts.
 wheels:
 let
   rest = { name = "python-packages"; patterns = [ ]; };

@@ -42,7 +42,7 @@ let
       others = builtins.filter (name: (pins.find "wheels" "wheel" name).version != made.${name}) (builtins.attrNames made);
     in
     others == [ ] || throw ("${baseNameOf list} was made with another ${builtins.head others}; `./kiln upgrade --kernels` makes it again. "
-      + "In a flake of your own, set `precompile = prev.precompile // { partial = true; };` (docs/start-up.md)");
+      + "In a flake of your own, set `precompile = prev.precompile // { partial = true; };` (docs/operate/start-up.md)");
 in
 {
   inherit compiled;

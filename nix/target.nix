@@ -1,4 +1,4 @@
-# A target's file, checked and with its defaults filled in. docs/targets.md describes each attribute.
+# A target's file, checked and with its defaults filled in. docs/build/targets.md describes each attribute.
 name: given:
 let
   inherit (import ./spelling.nix) only;

@@ -46,7 +46,7 @@
 
   marlinTypes = [ "bfloat16_fe2m1f" ];
   flashinferModules = [ "sampling" "trtllm_comm" ];
-  # What is compiled with the image, and not at start-up. docs/start-up.md says how to make it again.
+  # What is compiled with the image, and not at start-up. docs/operate/start-up.md says how to make it again.
   kernelLists = [ ./glm-5.2-4xh200.kernels.json ];
 
   # Upstream cannot start without these, so stock has them too.

@@ -1,1 +1,1 @@
-"""kiln's tests. docs/testing.md says which folder runs where."""
+"""kiln's tests. docs/develop/testing.md says which folder runs where."""

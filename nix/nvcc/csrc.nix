@@ -1,4 +1,4 @@
-# What an arm's patches change under csrc/, compiled. docs/fork.md explains how it comes to run.
+# What an arm's patches change under csrc/, compiled. docs/build/fork.md explains how it comes to run.
 # Which units to compile is known only once `plan` is built, so evaluating such an arm builds it.
 { capability, tools }:
 final:

@@ -1,4 +1,4 @@
-# What differs from kiln's default image. kiln's docs/arms.md lists all that an overlay may set.
+# What differs from kiln's default image. kiln's docs/build/arms.md lists all that an overlay may set.
 final: prev: {
   # Your own patches, such as ./mine.patch. They apply after kiln's.
   patches = prev.patches ++ [ ];

@@ -57,9 +57,9 @@ def test_a_switch_is_zero_or_one():
 
 
 def test_the_docs_list_is_made_from_the_manifests():
-    page = (ROOT / "docs/feature-list.md").read_text()
+    page = (ROOT / "docs/develop/feature-list.md").read_text()
     assert page == feature_list.page(feature_list.manifests()), (
-        "./kiln features --markdown > docs/feature-list.md"
+        "./kiln features --markdown > docs/develop/feature-list.md"
     )
 
 

@@ -64,7 +64,7 @@ def backends(model, name):
     # It allocates on the GPU as it is imported, and serves no sparse model.
     sys.modules["vllm.v1.attention.backends.mla.cutlass_mla"] = None
     if TARGETS[name]["gpu"]["capability"] == 100:
-        os.environ["VLLM_HAS_FLASHINFER_CUBIN"] = "1"  # as docs/targets.md has a site do
+        os.environ["VLLM_HAS_FLASHINFER_CUBIN"] = "1"  # as docs/build/targets.md has a site do
     with (
         machine_of(name),
         mock.patch("torch.accelerator.current_device_index", return_value=0),

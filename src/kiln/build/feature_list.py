@@ -15,9 +15,10 @@ else:
 _HEAD = """# The features
 
 `./kiln features --markdown` makes this page from the manifests. [Features](features.md) says how they work.
+Each manifest also says why its feature exists and when it can go; `./kiln features --json` prints them.
 
-| feature | does | switch | needs | patches | why | can go when |
-| --- | --- | --- | --- | --- | --- | --- |
+| feature | does | switch | needs | patches |
+| --- | --- | --- | --- | --- |
 """
 
 
@@ -38,8 +39,6 @@ def page(features: Mapping[str, Json]) -> str:
             _code([each.get("switch", "")]),
             _code(each.get("needs", [])),
             _code(each.get("patches", [])),
-            each["why"],
-            each["drop_when"],
         )
         for name, each in features.items()
     )

@@ -52,7 +52,7 @@ def _fetch_inputs(folder: Path, copy: Path) -> Path:
         if (state := copy / "revision.json").exists():
             state.write_text(json.dumps(json.loads(state.read_bytes()) | {"dirty": True}))
     if not (kiln := _kiln_among(archive["inputs"])):
-        raise KilnError(f"{folder / 'flake.nix'} does not have kiln as an input; see docs/own-flake.md")
+        raise KilnError(f"{folder / 'flake.nix'} does not have kiln as an input; see docs/build/own-flake.md")
     return kiln
 
 

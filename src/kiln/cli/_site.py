@@ -132,7 +132,7 @@ def add(parser: argparse.ArgumentParser, only: Chosen = None) -> None:
         action=_options.Once,
         type=Path,
         metavar="JSON_FILE",
-        help="anything else for Compose or Kubernetes; see docs/deploying.md",
+        help="anything else for Compose or Kubernetes; see docs/operate/deploying.md",
     )
     cluster = _group(parser, "site settings for Kubernetes", only)
     cluster("--pull-secret", metavar="NAME", help="the Secret for the registry")

@@ -12,7 +12,7 @@ GROUP = "build"
 def configure(parser: argparse.ArgumentParser) -> None:
     forms = parser.add_mutually_exclusive_group()
     forms.add_argument("--json", action="store_true", help="print each manifest as JSON")
-    forms.add_argument("--markdown", action="store_true", help="print docs/feature-list.md")
+    forms.add_argument("--markdown", action="store_true", help="print docs/develop/feature-list.md")
 
 
 def run(args: argparse.Namespace) -> int:

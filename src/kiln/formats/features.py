@@ -14,7 +14,7 @@ UNREPORTED = "vLLM did not reach its code"
 
 
 class Feature(TypedDict):
-    """A feature.toml, with its defaults filled in. docs/features.md describes each key."""
+    """A feature.toml, with its defaults filled in. docs/develop/features.md describes each key."""
 
     name: str
     summary: str

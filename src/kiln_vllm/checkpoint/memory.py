@@ -7,7 +7,7 @@ from kiln_vllm.checkpoint import glm
 from kiln_vllm.checkpoint.folder import Checkpoint
 from kiln_vllm.checkpoint.serving import Serving
 
-# Activations, graphs, communication buffers and CUDA itself. docs/checkpoints.md says how this was found.
+# Activations, graphs, communication buffers and CUDA itself. See docs/operate/checkpoints.md.
 WORKING_BYTES = 10 * 2**30
 _WHOLE_ON_EACH_RANK = re.compile(r"q_a_proj|kv_a_proj|\.indexer\.|\.gate\.|eh_proj|norm")
 

@@ -1,1 +1,1 @@
-"""One folder for each change that kiln makes to vLLM. docs/features.md describes them."""
+"""One folder for each change that kiln makes to vLLM. docs/develop/features.md describes them."""

@@ -36,7 +36,7 @@ _BATCHES = ([24] * 10, [24] * 11, [600], [1500], [3000])
 _BUDGET = 9
 # The RMS error of log-probability that is allowed, by the type of the activations. The logits' spread is 4.
 BF16_ERROR, QUANTIZED_ERROR = 0.15, 0.4
-SEND_LOG = "Keep the server's log, and run the GPU tests to find the kernel (docs/testing.md)."
+SEND_LOG = "Keep the server's log, and run the GPU tests to find the kernel (docs/develop/testing.md)."
 
 
 def samples(

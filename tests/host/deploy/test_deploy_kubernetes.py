@@ -27,7 +27,7 @@ HASTE = {
     "readinessProbe": {"periodSeconds": 1},
     "livenessProbe": {"periodSeconds": 4, "failureThreshold": 2},
 }
-MANUAL = (Path(__file__).parents[3] / "docs/deploying.md").read_text()
+MANUAL = (Path(__file__).parents[3] / "docs/operate/deploying.md").read_text()
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The feature that docs/features.md shows, built as it is printed there and served on the hollow GPU."""
+"""The feature in docs/develop/features.md, built as it is printed there and served on the hollow GPU."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from kiln.build.setup import nix
 from kiln.errors import KilnError
 from tests.host.image.scripts import CONFINED, SITE_PACKAGES, last_json
 
-PAGE = (places.flake() / "docs/features.md").read_text()
+PAGE = (places.flake() / "docs/develop/features.md").read_text()
 FLAKE = """{
   inputs.kiln.url = "%s";
   outputs = { self, kiln }:

@@ -11,7 +11,7 @@ from tests.host.image.scripts import CONFINED, SITE_PACKAGES, last_json
 ROOT = Path(__file__).parents[3]
 
 DRIVER = {"libcuda.so.1", "libnvidia-ml.so.1"}
-# Optional plugins, which GLM on one machine never loads. docs/running.md lists what they are for.
+# Optional plugins, which GLM on one machine never loads. docs/operate/running.md lists what they are for.
 OPTIONAL = re.compile(
     r"/torchcodec/|/numba/np/ufunc/(omp|tbb)pool|/nvshmem_(bootstrap|transport)_|/libcufile_rdma"
     r"|/libtk8|/_tkinter|/wish8"

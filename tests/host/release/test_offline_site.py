@@ -1,4 +1,4 @@
-"""The steps of docs/offline.md, with a bare Python and no network but loopback."""
+"""The steps of docs/operate/offline.md, with a bare Python and no network but loopback."""
 
 import json
 import subprocess

@@ -61,7 +61,9 @@ def test_a_targets_list_was_made_with_the_pinned_vllm_and_compilers(path):
     pinned = {pin["name"]: pin["version"] for pin in pins if pin["kind"] == "wheel"}
     versions, _ = kernel_list.parse(path.read_bytes(), path.name)
     assert "vllm" in versions
-    assert versions == {name: pinned[name] for name in versions}, "make it again, as docs/start-up.md says"
+    assert versions == {name: pinned[name] for name in versions}, (
+        "make it again, as docs/operate/start-up.md says"
+    )
 
 
 def test_mixes_of_alignment_are_added_and_mixes_of_tiles_are_not():

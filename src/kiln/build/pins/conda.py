@@ -16,7 +16,7 @@ from kiln.build.pins.pypi import redacted
 from kiln.errors import KilnError
 
 _PLATFORMS = [rattler.Subdir("linux-64"), rattler.Subdir("noarch")]
-_MEND = "check the network, and the mirror and proxy settings that docs/pins.md lists"
+_MEND = "check the network, and the mirror and proxy settings that docs/build/pins.md lists"
 
 
 def _client() -> rattler.Client:

@@ -155,7 +155,8 @@ def _check_specs(name: str, request: Request) -> None:
             if "://" in spec or "::" in spec:
                 raise KilnError(
                     f"{place} names where a file comes from, which a lock never holds. Name the package, and "
-                    "set its index or mirror as docs/pins.md says; or download the wheel and give its path"
+                    "set its index or mirror as docs/build/pins.md says; "
+                    "or download the wheel and give its path"
                 )
             try:
                 if key != "conda" and Requirement(spec).url:

@@ -103,6 +103,6 @@ def left_for_a_gpu(progress: Progress) -> dict[str, str]:
     new = f", with the new variants of {', '.join(added)}" if added else ""
     return left | {
         f"the server's numbers are right, and it compiles nothing{new}": f"{run} kiln-selftest",
-        "kiln's kernels agree with upstream's": "pytest tests/gpu, in the image (docs/testing.md)",
+        "kiln's kernels agree with upstream's": "pytest tests/gpu, in the image (docs/develop/testing.md)",
         "accuracy and speed hold on the real weights": "kiln gate CHANNEL IMAGE",
     }

@@ -1,4 +1,4 @@
-"""What a bundle carries of a channel's release, besides the image. docs/offline.md describes the format."""
+"""What a bundle carries of a channel's release, besides the image. See docs/operate/offline.md."""
 
 import json
 from dataclasses import dataclass, field, replace

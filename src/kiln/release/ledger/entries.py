@@ -1,4 +1,4 @@
-"""The kinds of line in a ledger. docs/ledger.md describes each."""
+"""The kinds of line in a ledger. docs/operate/ledger.md describes each."""
 
 import getpass
 import hashlib

@@ -1,4 +1,4 @@
-"""The ledger file: a header line, then one JSON object a line. docs/ledger.md describes the format."""
+"""The ledger file: a header line, then one JSON object a line. docs/operate/ledger.md has the format."""
 
 import difflib
 import json

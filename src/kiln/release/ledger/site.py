@@ -55,7 +55,7 @@ _SPELLINGS = {
 
 @dataclass(frozen=True)
 class Site:
-    """Each setting is None until somebody chooses it. docs/deploying.md gives the defaults."""
+    """Each setting is None until somebody chooses it. docs/operate/deploying.md gives the defaults."""
 
     format: str | None = None
     host: str | None = None

@@ -1,4 +1,4 @@
-"""A release as one file: an OCI layout in a plain tar. docs/offline.md describes the format.
+"""A release as one file: an OCI layout in a plain tar. docs/operate/offline.md describes the format.
 
 Nothing is ever unpacked by name. Members are read in place, and only under names made of a digest.
 """
