@@ -64,7 +64,8 @@ in
 
   vllm = tests "vllm" {
     files = support ++ [ "benchmarks" "tests/vllm" ];
-    packages = [ (site (patched arms.default)) (site arms.default.baseTree) ];
+    # With the one patch that only an experiment has.
+    packages = [ (site (patched (kiln.arm "default+marlin-atomic"))) (site arms.default.baseTree) ];
     env = {
       KILN_PROFILES = builtins.toFile "profiles.json" (builtins.toJSON (builtins.mapAttrs (_: arm: arm.profile) arms));
       KILN_TARGETS = builtins.toFile "targets.json" (builtins.toJSON (builtins.mapAttrs (_: describe) shipped));

@@ -1,6 +1,4 @@
 # Control, with atomic adds in Marlin's first expert GEMM. Results vary from run to run.
-final: prev: {
-  serve = prev.serve // {
-    env = prev.serve.env // { VLLM_MARLIN_USE_ATOMIC_ADD = "1"; };
-  };
-}
+import ../nix/switch-on.nix "marlin-atomic" [ "marlin-atomic" ] (final: prev:
+  if prev.serve.args.moe-backend or null == "marlin" then null
+  else "it does not use Marlin")

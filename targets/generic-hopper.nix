@@ -27,8 +27,9 @@
     block-verification = "it has no draft model";
     draft-nvfp4 = "it has no draft model";
     draft-used-rows = "it has no draft model";
-    marlin-atomic = "it lacks that arm's feature";
+    marlin-atomic = "it leaves the experts' backend to vLLM";
     prompt-graphs = "vLLM's defaults have graphs for prompts already";
     sharded-sampling = "it runs on one GPU; give the server --enable-batch-sharded-sampling with -tp";
+    upstream = "stock has vLLM's own defaults already";
   };
 }

@@ -32,5 +32,6 @@ in
     marlin-atomic = "it does not use Marlin";
     fused-decode = "its kernels are for an H100 or H200";
     sparse-decode = "its kernel is for an H100 or H200";
+    upstream = "its flags are for an H100 or H200";
   };
 }

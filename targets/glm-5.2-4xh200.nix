@@ -64,7 +64,6 @@
     "fast-start"
     "glm-template"
     "glm4-local-argmax"
-    "marlin-atomic"
     "plain-text"
     "pruned-experts"
     "refuse-while-stopping"

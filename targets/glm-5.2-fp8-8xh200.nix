@@ -18,9 +18,9 @@ in
   features = [ "offline-experts" ];
 
   # kiln's kernels are for NVFP4 experts and for the shapes of four ranks, so this has none.
-  # It has every other feature of that target's port, except those that need its Marlin, kernel list or four ranks.
+  # It has every other feature of that target's port, except those that need its kernel list or four ranks.
   port.features = builtins.filter
-    (name: !builtins.elem name [ "allreduce-fusion" "fast-start" "marlin-atomic" ])
+    (name: !builtins.elem name [ "allreduce-fusion" "fast-start" ])
     base.port.features;
 
   log = {
@@ -33,5 +33,6 @@ in
     attention-fp8 = "its attention is in FP8 already";
     draft-nvfp4 = "it does not use Marlin";
     marlin-atomic = "it does not use Marlin";
+    upstream = "its flags are for NVFP4 experts";
   };
 }

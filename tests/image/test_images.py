@@ -52,9 +52,12 @@ def test_the_image_is_within_its_budget(arm):
     assert sum(sizes(arm).values()) <= 4.5e9
 
 
-@pytest.mark.parametrize("arm", sorted(IMAGES.keys() - {"default", "stock"}))
+@pytest.mark.parametrize("arm", sorted(IMAGES.keys() - {"default", "stock", "upstream"}))
 def test_a_patched_arm_costs_under_a_megabyte_more(arm):
-    assert 0 < sum(size for digest, size in sizes(arm).items() if digest not in sizes("default")) < 1e6
+    """An arm with a feature and a patch of its own has two layers of its own, and so may cost two."""
+    own = sum(size for digest, size in sizes(arm).items() if digest not in sizes("default"))
+    ours, default = (len(read(each, "record.json")["patches"]) for each in (arm, "default"))
+    assert 0 < own < (2e6 if ours > default else 1e6)
 
 
 def test_each_layer_of_patched_files_is_under_a_megabyte():
@@ -94,6 +97,17 @@ def test_provenance_names_the_image_and_every_package(arm):
 def test_stock_has_only_the_patches_without_which_it_cannot_start():
     names = [patch["name"] for patch in read("stock", "record.json")["patches"]]
     assert names == ["marlin-moe-sm90.patch", "unquantized-moe-offline.patch"]
+
+
+def test_upstream_has_no_patch_and_no_kernel_of_ours():
+    record = read("upstream", "record.json")
+    assert record["patches"] == []
+    assert not {layer["name"] for layer in record["layers"]} & {"marlin", "kernels"}
+
+
+def test_only_its_own_arm_has_the_patch_for_atomic_adds():
+    having = [arm for arm in IMAGES if "marlin-moe-atomic-add" in str(read(arm, "record.json")["patches"])]
+    assert having == ["marlin-atomic"]
 
 
 def test_the_record_of_each_hopper_target_says_what_is_particular_to_it():
