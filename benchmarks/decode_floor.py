@@ -14,8 +14,9 @@ import sys
 from pathlib import Path
 from statistics import median
 
-# The image's own `kiln` has no gates.
+# The image's own `kiln` has no gates, and only some images have kiln's kernels.
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))
+sys.path.append(str(Path(__file__).resolve().parents[1] / "kernels"))
 
 from decode import floor, gpu, kept, report, timing
 from decode.options import positive, servers_of

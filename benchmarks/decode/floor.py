@@ -3,6 +3,7 @@
 import json
 from fnmatch import fnmatchcase
 
+from kiln_kernels._expert_load import shares
 from kiln_vllm.checkpoint.glm import MODEL_TYPE, indexer_layers
 
 from .server import BenchmarkError
@@ -28,9 +29,13 @@ def read_config(path):
 
 
 def experts_read(config, tokens):
-    """How many are expected, if each token chooses its own at random."""
-    count = config["n_routed_experts"]
-    return count * (1 - (1 - config["num_experts_per_tok"] / count) ** tokens)
+    """How many are expected, if each token chooses its own at random, with GLM-5.2's load on them."""
+    load, choices, read = shares(config["n_routed_experts"]), config["num_experts_per_tok"], 0
+    for rank, share in enumerate(load):
+        chance = min(1, choices * share / sum(load[rank:]))  # a token takes no expert twice
+        choices -= chance
+        read += 1 - (1 - chance) ** tokens
+    return read
 
 
 def step_bytes(config, requests, context, shared=0, ranks=1):

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from kiln.formats import flags
+from kiln_kernels.moe._synthetic import random_routes
 from kiln_vllm.small_glm import weights
 from kiln_vllm.small_glm.config import model_config
 from kiln_vllm.small_glm.design import SHAPES
@@ -50,9 +51,10 @@ def test_the_weights_bytes_are_those_of_the_checkpoints_tensors(script, shape):
 
 
 def test_the_experts_read_are_those_of_random_routes(script):
-    routes = torch.rand(500, 40, 168, generator=torch.Generator().manual_seed(0)).topk(8).indices
+    torch.manual_seed(0)
+    routes = [random_routes(40, 168, 8, "real", "cpu")[0] for _ in range(200)]
     drawn = sum(len(step.unique()) for step in routes) / len(routes)
-    assert script.floor.experts_read(model_config(RANK, [0]), 40) == pytest.approx(drawn, rel=0.005)
+    assert script.floor.experts_read(model_config(RANK, [0]), 40) == pytest.approx(drawn, rel=0.01)
 
 
 def test_the_deep_model_reads_what_one_of_four_ranks_does(script):

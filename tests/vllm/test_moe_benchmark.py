@@ -5,8 +5,10 @@ import json
 from xml.etree import ElementTree
 
 import pytest
+import torch
 
-from kiln_kernels import _timing
+from kiln_kernels import _timing, fused
+from kiln_kernels.fused._workload import SCORES, random_scores
 from kiln_kernels.moe import _layers, _synthetic, benchmark
 
 
@@ -37,12 +39,29 @@ def test_the_report_has_every_case_and_says_why_humming_is_absent(measured, tmp_
     assert benchmark.main(["--tokens", "4,39-40", "--tp", "4", "8", "--out", str(tmp_path / "new")]) == 0
     report = json.loads((tmp_path / "new/moe.json").read_text())
     assert [(row["tp"], row["routing"], row["tokens"]) for row in report["results"]] == [
-        (tp, routing, tokens) for tp in (4, 8) for routing in ("uniform", "skewed") for tokens in (4, 39, 40)
+        (tp, routing, tokens)
+        for tp in (4, 8)
+        for routing in ("real", "uniform", "skewed")
+        for tokens in (4, 39, 40)
     ]
     assert (report["schema"], report["skipped"]) == (1, {"humming": "OSError: no NVRTC"})
     assert (
         "NVFP4 expert layer, H200 <SXM>" in ElementTree.parse(tmp_path / "new/moe.svg").getroot().itertext()
     )
+
+
+def test_with_the_real_load_40_tokens_reach_129_of_168_experts():
+    torch.manual_seed(0)
+    hit = [len(_synthetic.random_routes(40, 168, 8, "real", "cpu")[0].unique()) for _ in range(200)]
+    assert sum(hit) / len(hit) == pytest.approx(129, abs=1.5)
+
+
+@pytest.mark.parametrize("kind", SCORES)
+def test_the_indexers_scores_tie_at_the_edge_of_the_selection_unless_they_are_distinct(kind):
+    torch.manual_seed(0)
+    [row] = random_scores(1, 65536, kind, "cpu")[:, :65536]
+    ties = (row == row.topk(fused.SELECTED).values[-1]).sum()
+    assert (ties > 500) == (kind != "distinct")
 
 
 @pytest.mark.parametrize(

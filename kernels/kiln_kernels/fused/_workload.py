@@ -7,6 +7,7 @@ import torch
 from kiln_kernels import fused
 
 LONGEST = 196608
+SCORES = ("distinct", "repeated line", "few values", "mostly zero")
 _KEY_BYTES = fused.PAGE * fused.INDEX_DIM
 
 
@@ -50,6 +51,18 @@ def split_pages(cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     pages = cache.flatten(1)
     keys = pages[:, :_KEY_BYTES].reshape(-1, fused.INDEX_DIM).view(torch.float8_e4m3fn)
     return keys, pages[:, _KEY_BYTES:].reshape(-1).view(torch.float32)
+
+
+def random_scores(rows: int, length: int, kind: str, device: str = "cuda") -> torch.Tensor:
+    """Rows of the indexer's logits, of a kind in SCORES."""
+    scores = torch.randn(rows, LONGEST, device=device)
+    if kind == "repeated line":  # a log that says one line of 16 tokens over and over
+        scores = scores[:, :16].repeat(1, LONGEST // 16)
+    elif kind == "few values":
+        scores = (2 * scores).round()
+    elif kind == "mostly zero":  # ReLU has left fewer scores than are selected
+        scores = torch.where(torch.rand_like(scores) < fused.SELECTED / 2 / length, scores.abs(), 0.0)
+    return scores
 
 
 def _fp8(*shape: int) -> torch.Tensor:

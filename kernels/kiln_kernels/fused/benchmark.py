@@ -1,4 +1,7 @@
-"""Times the indexer's logits and top-k beside vLLM's. Exits with 1 if kiln's pair is slower in any case."""
+"""Times the indexer's logits and top-k beside vLLM's. Exits with 1 if kiln's pair is slower in any case.
+
+It then times the top-k alone, also on scores that tie. With --ties, a loss there gives the status 1 too.
+"""
 
 import argparse
 import json
@@ -9,9 +12,10 @@ import torch
 from vllm import _custom_ops
 
 from kiln_kernels import _timing, fused
-from kiln_kernels.fused._workload import LONGEST, random_cache, random_step
+from kiln_kernels.fused._workload import LONGEST, SCORES, random_cache, random_scores, random_step
 
 CASES = ((10, 4, 2000), (10, 4, 8000), (10, 4, 65536), (10, 4, 140000), (1, 4, 65536), (10, 1, 65536))
+TOP_CASES = ((40, 65536), (40, 196000), (4, 65536))
 CALLS = 8
 
 Top = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]
@@ -57,8 +61,25 @@ def measure(cache: torch.Tensor, requests: int, span: int, context: int) -> dict
     return {name: time / CALLS for name, time in _timing.time_graphs(graphs).items()}
 
 
+def measure_top(rows: int, length: int, kind: str) -> dict[str, float]:
+    """Microseconds for the top-k alone. As in a layer, its scores are in the L2 cache as far as they fit."""
+    scores = random_scores(rows, length, kind)
+    lengths = torch.full((rows,), length, dtype=torch.int32, device="cuda")
+    out = torch.empty(rows, fused.SELECTED, dtype=torch.int32, device="cuda")
+
+    def run(top: Top) -> None:
+        for _ in range(CALLS):
+            top(scores, lengths, out)
+
+    tops = _tops()
+    graphs = {name: _timing.capture(partial(run, top)) for name, top in tops.items() if top}
+    return {name: time / CALLS for name, time in _timing.time_graphs(graphs).items()}
+
+
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ties", action="store_true", help="judge the top-k alone as well")
+    args = parser.parse_args()
     _timing.require_hopper("fused")
     print(json.dumps(_timing.machine("fused")))
     cache, bandwidth, slower = random_cache(1 << 16), _timing.memory_bandwidth(), False
@@ -68,6 +89,12 @@ def main() -> None:
         floor = requests * context * cache.shape[2] / bandwidth
         print(requests, span, context, *(f"{time:.1f}" for time in (floor, *times.values())), sep=" | ")
         slower |= times["kiln"] > times["vLLM cooperative"]
+    print(" | ".join(["\nscores", "rows", "length", *(name for name, top in _tops().items() if top)]))
+    for kind in SCORES:
+        for rows, length in TOP_CASES:
+            times = measure_top(rows, length, kind)
+            print(kind, rows, length, *(f"{time:.1f}" for time in times.values()), sep=" | ")
+            slower |= args.ties and times["kiln"] > times["vLLM cooperative"]
     raise SystemExit(int(slower))
 
 

@@ -4,8 +4,10 @@ from typing import NamedTuple
 
 import torch
 
+from kiln_kernels import _expert_load
+
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-ROUTINGS = ("uniform", "skewed")
+ROUTINGS = ("real", "uniform", "skewed")
 
 
 class Quantized(NamedTuple):
@@ -57,8 +59,11 @@ def random_experts(count: int, hidden: int, width: int, device: str = "cuda") ->
 def random_routes(
     tokens: int, count: int, top_k: int, routing: str, device: str = "cuda"
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Ids and weights. Skewed routing follows Zipf's law: the nth expert by rank is drawn 1/n as often."""
-    ranks = 1.0 + torch.randperm(count, device=device)
-    popularity = {"uniform": torch.ones_like(ranks), "skewed": 1 / ranks}[routing]
+    """Ids and weights. Real routing has GLM-5.2's load. Skewed draws the nth expert by rank 1/n as often."""
+    ranks = torch.randperm(count, device=device)
+    if routing == "real":
+        popularity = torch.tensor(_expert_load.shares(count), device=device)[ranks]
+    else:
+        popularity = {"uniform": torch.ones(count, device=device), "skewed": 1 / (1.0 + ranks)}[routing]
     ids = torch.multinomial(popularity.expand(tokens, count), top_k)
     return ids.int(), torch.randn(tokens, top_k, device=device).softmax(dim=1)

@@ -46,6 +46,8 @@ def _parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     )
     add("--experts", type=int, nargs="+", choices=[168, 256], default=[168], help="(default: 168)")
     add("--tp", type=int, nargs="+", choices=[4, 8], default=[4], help="time one rank's share (default: 4)")
+    routings = _synthetic.ROUTINGS
+    add("--routing", nargs="+", choices=routings, default=routings, help="real is GLM-5.2's (default: all)")
     add("--no-humming", action="store_true", help="skip Humming, which compiles as it goes")
     add("--rounds", type=_options.rounds, default=15, help="replays to take the median of (default: 15)")
     add("--out", type=_options.folder, metavar="DIR", help="write moe.json and moe.svg here")
@@ -160,7 +162,7 @@ def main(argv: list[str] | None = None) -> int:
         for count, tp in ((count, tp) for count in args.experts for tp in args.tp):
             experts = _synthetic.random_experts(count, _HIDDEN, 2048 // tp)
             layers = _load_layers(experts, not args.no_humming, skipped)
-            for routing, tokens in ((name, tokens) for name in _synthetic.ROUTINGS for tokens in args.tokens):
+            for routing, tokens in ((name, tokens) for name in args.routing for tokens in args.tokens):
                 row = _measure(layers, experts, tokens, routing, ceilings, args.rounds)
                 rows.append({"experts": count, "tp": tp, **row})
                 print(_line(rows[-1]), flush=True)
