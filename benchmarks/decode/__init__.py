@@ -1,1 +1,1 @@
-"""The parts of decode_step.py and agent_loop.py: a client for one server, and what they measure by it."""
+"""The parts of the benchmarks of a whole server: a client for one, and what they measure by it."""

@@ -10,6 +10,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from kiln.formats import server_log
+from kiln.gate.measure.traces.lengths import traces
 from kiln_vllm import facts
 from kiln_vllm.selftest import numbers
 from kiln_vllm.selftest.answers import CHAT, WEATHER, fits_schema
@@ -19,19 +20,8 @@ pytestmark = pytest.mark.skipif(
     "KILN_GRAPH_ATTENTION" not in facts.read().env, reason="needs the default arm"
 )
 
-# Tokens of each turn's prompt and reply, from real coding agents' traces in callanjfox/kv-cache-tester.
-AGENTS = [
-    [(71175, 169), (72762, 296), (91825, 201)],
-    [(17670, 245), (57660, 2006), (59388, 331)],
-    [(15678, 175), (15874, 153), (16056, 133)],
-    [(23305, 145), (23489, 181), (25810, 117)],
-    [(52766, 159), (53858, 146), (54736, 183)],
-    [(21879, 116), (99608, 241), (99810, 186)],
-    [(15161, 328), (20225, 158), (25070, 222)],
-    [(99266, 123), (100520, 338), (101486, 345)],
-    [(22164, 181), (24177, 176), (26240, 125)],
-    [(16254, 149), (16696, 239), (17596, 292)],
-]
+# Tokens of each turn's prompt and reply.
+AGENTS = [[(turn.prompt, turn.reply) for turn in trace[:3]] for trace in traces()[:10]]
 # The cache just holds the first prompts of so many agents, so their replies overflow it.
 FIRST, BLOCK, CALL = 6, 64, 12
 

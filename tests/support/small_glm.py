@@ -1,6 +1,7 @@
 """Write the benchmarks' GLM of 20 layers at one rank's shapes, and print the flags to serve it with."""
 
 import argparse
+import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -45,9 +46,12 @@ def main():
 
     sizes = FULL_DEPTH if args.full_depth else {"layers": args.layers}
     try:
-        write_checkpoint(replace(SHAPES[args.shape].cut(1, of=4), **sizes), args.folder)
+        write_checkpoint(replace(SHAPES[args.shape].cut(1, of=4), whole_words=True, **sizes), args.folder)
     except KilnError as error:
         parser.exit(1, f"{error}\n")
+    config = json.loads((path := args.folder / "config.json").read_bytes())
+    del config["num_experts"]  # the count before pruning, which upstream would obey
+    path.write_text(json.dumps(config, indent=2))
     print(*(FULL_DEPTH_ARGS if args.full_depth else SERVE_ARGS))
 
 

@@ -1,14 +1,26 @@
-"""The agent loop against vLLM's real HTTP application, on loopback."""
+"""The agent loop and the traces against vLLM's real HTTP application, on loopback."""
 
 import asyncio
 import dataclasses
+import importlib
 import socket
 import threading
+from itertools import pairwise
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import uvicorn
 
+from kiln.gate.evidence import Folder
+from kiln.gate.gates import replay
 from kiln.gate.measure import agent_loop
+from kiln.gate.measure.api import Api
+from kiln.gate.measure.traces.history import WORDS
+from kiln.gate.measure.traces.lengths import Agent, Turn
+from kiln.gate.measure.traces.player import Player
+from kiln.gate.plan import plan_file
+from kiln.gate.run.steps import Step
 
 WORKLOAD = agent_loop.Workload(
     agents=3, turns=2, min_history=100, max_history=300, min_result=5, max_result=50, output_tokens=12
@@ -96,3 +108,50 @@ def test_an_engine_that_dies_is_an_error(url, engine):
 def test_the_time_limit_is_for_the_whole_run(url, engine):
     engine.after_first = lambda: asyncio.sleep(60)
     assert set(errors(url, timeout_s=1)) == {"no whole answer in the time allowed"}
+
+
+# The third turn's client has rewritten its history, and the fourth's has dropped most of a reply.
+TRACE = Agent(
+    [Turn(3000, 0, 30, 0, False), Turn(3500, 2944, 20, 5, False)],
+    [
+        Turn(4000, 3456, 50, 9, False),
+        Turn(4300, 3968, 200, 9, False),
+        Turn(3900, 3200, 200, 9, True),
+        Turn(4000, 3840, 10, 9, False),
+    ],
+)
+
+
+def test_a_trace_has_its_lengths_and_its_replies_as_a_chat_and_as_token_numbers(url, engine, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    engine.script = "".join(WORDS)
+    reply, player = engine.encode(engine.script), Player(Api(url, 300), "glm", [TRACE])
+
+    def prompts(**how):
+        engine.prompts.clear()
+        calls = player.play("seed", **how)["calls"]
+        assert [(call["error"], call["output_tokens"]) for call in calls] == [
+            (None, turn.reply) for turn in TRACE.turns
+        ]
+        return [list(prompt["prompt_token_ids"]) for prompt in engine.prompts]
+
+    chats = prompts()
+    assert engine.sampling_params.structured_outputs.structural_tag
+    assert [len(prompt) for prompt in chats] == [turn.prompt for turn in TRACE.turns]
+    cached = [
+        next(at for at, (old, new) in enumerate(zip(last + reply, prompt, strict=False)) if old != new)
+        for last, prompt in pairwise(chats)
+    ]
+    assert cached[0] == 4000 + 50 and 3190 < cached[1] <= 3200 and 3950 < cached[2] < 4000
+    assert prompts(form=importlib.import_module("decode.numbers").as_numbers(player.api, "glm")) == chats
+
+
+def test_the_replay_gate_keeps_the_traces_counts(url, engine, tmp_path):
+    plan = plan_file.from_table({"replay": {"traces": True, "trace_scale": 0.01, "streams": 1}}, "plan")
+    run = mock.Mock(plan=plan, **{"servers.launcher.url.return_value": url})
+    run.do = lambda task: task.work(Step(task.side, Folder(tmp_path), plan, run.servers))
+    replay.collect(run)
+    [agent], calls = replay.agents(plan), Folder(tmp_path).json("calls.json")
+    assert [(call["error"], call["output_tokens"]) for call in calls] == [
+        (None, tokens) for tokens in (1, *(turn.reply for turn in agent.turns))
+    ]

@@ -17,6 +17,7 @@ from kiln_vllm.selftest.numbers import Sample
 from kiln_vllm.selftest.reference import Reference
 from kiln_vllm.small_glm import design
 from kiln_vllm.small_glm.checkpoint import write_checkpoint
+from kiln_vllm.small_glm.tokenizer import build_tokenizer
 from tests.support.transformers_glm import in_transformers
 from tests.vllm.support.tiny_glm import tiny
 
@@ -135,3 +136,10 @@ def test_a_checkpoints_first_layers_are_one_that_can_be_served(tmp_path, shape):
 def test_a_broken_tokenizer_is_named(tmp_path):
     with pytest.raises(KilnError, match=r"tokenizer\.json does not load"):
         subject.Prompts(tmp_path, ordinary=True)
+
+
+def test_a_model_of_whole_words_writes_what_is_read_back_as_the_same_tokens(tmp_path):
+    write_checkpoint(tiny("nvfp4", layers=2, vocabulary=2048, whole_words=True), tmp_path)
+    tokenizer, prompt = build_tokenizer(2048), subject.Prompts(tmp_path, ordinary=True)([LENGTH], 0)
+    likely = Reference(tmp_path).log_probabilities(prompt)[0][1:].topk(20).indices.flatten().tolist()
+    assert len(set(likely)) > 200 and tokenizer.encode(tokenizer.decode(likely)).ids == likely

@@ -3,6 +3,8 @@
 It begins with the reasoning effort, which is High for `high` and Max for anything else. It keeps the roles
 user, assistant, tool and system in their places, and drops any other. It empties the thinking of every turn
 before the last user message, unless `clear_thinking` is false.
+
+It uses only the Jinja that vLLM's Rust front end knows too.
 """
 
 _MACROS = """
@@ -10,7 +12,7 @@ _MACROS = """
   {% if body is string or body is not iterable or body is mapping %}{{ body }}
   {% else %}
     {% for part in body %}
-      {% set medium = (part.type or "").removesuffix("_url").removeprefix("input_") %}
+      {% set medium = (part.type or "") | replace("_url", "") | replace("input_", "") %}
       {% if part is string %}{{ part }}
       {% elif part.type == "text" %}{{ part.text }}
       {% elif part.type in ("image", "image_url") %}<|begin_of_image|><|image|><|end_of_image|>
@@ -21,7 +23,11 @@ _MACROS = """
 {% endmacro %}
 
 {% macro signature(function) %}
-  {{ dict(function.items() | rejectattr(0, "in", ("strict", "defer_loading"))) | tojson }}{{ "\\n" }}
+  {{ "{" }}
+  {% for key, value in function.items() if key not in ("strict", "defer_loading") %}
+    {{ key | tojson }}: {{ value | tojson }}{{ ", " if not loop.last }}
+  {% endfor %}
+  {{ "}\\n" }}
 {% endmacro %}
 """
 
@@ -44,8 +50,8 @@ _ASSISTANT = """
 {% set said = text_of(message.content) %}
 {% set thought = message.reasoning_content %}
 {% if thought is not string %}
-  {% set thought = said.partition("</think>")[0].rpartition("<think>")[2] if "</think>" in said else "" %}
-  {% set said = said.rpartition("</think>")[2] %}
+  {% set thought = said.split("</think>")[0].split("<think>")[-1] if "</think>" in said else "" %}
+  {% set said = said.split("</think>")[-1] %}
 {% endif %}
 {% set is_kept = loop.index0 > latest.question or not clear_thinking | default(true) %}
 <think>{{ thought if is_kept }}</think>{{ said.strip() }}

@@ -32,6 +32,8 @@ class Design:
     shared_indexers: bool = True
     spare_indexer_weights: bool = False
     uneven_scales: bool = False
+    # It writes only words that are read back as the same tokens, as a trained model nearly always does.
+    whole_words: bool = False
 
     def cut(self, ranks: int, of: int) -> "Design":
         """A narrower model, whose `ranks` ranks have the shapes that this one has on `of` ranks."""

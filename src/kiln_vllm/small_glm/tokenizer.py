@@ -21,6 +21,8 @@ TAGS = [*(f"<{slash}{name}>" for name in _PAIRS for slash in ("", "/")), "<|imag
 
 BYTES = sorted(pre_tokenizers.ByteLevel.alphabet())
 SPACE = "Ġ"  # a space, in the byte-level alphabet
+# Each of these is one token wherever it stands. Others merge with their neighbours in a text.
+WHOLE_WORDS = ["".join(letters) for letters in product(SPACE, ascii_lowercase, ascii_lowercase)]
 
 
 def words() -> Iterator[str]:

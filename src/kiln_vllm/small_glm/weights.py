@@ -17,7 +17,7 @@ from tokenizers import Tokenizer
 
 from kiln_vllm.small_glm.design import INDEX_DIM, INDEX_HEADS, NOPE, ROPE, VALUE, Design
 from kiln_vllm.small_glm.matrices import noise, random_matrix, store
-from kiln_vllm.small_glm.tokenizer import BYTES, CONTROL_TOKENS, SINK_TOKEN, STOP_TOKENS, TAGS
+from kiln_vllm.small_glm.tokenizer import BYTES, CONTROL_TOKENS, SINK_TOKEN, STOP_TOKENS, TAGS, WHOLE_WORDS
 
 LOGIT_SPREAD = 4
 ROUTER_BIASES = (34.5, 12.0, 7.0, 21.0)
@@ -81,6 +81,9 @@ def _head(design: Design, tokenizer: Tokenizer, embeddings: torch.Tensor) -> tor
     weight[:, :_PLAIN] = 0
     # Lone bytes come last, or the model would pad with blanks and spell tags out letter by letter.
     weight[: len(BYTES), _CONSTANT] = -4
+    if design.whole_words:
+        weight[:, _CONSTANT] = -4
+        weight[[tokenizer.token_to_id(word) for word in WHOLE_WORDS], _CONSTANT] = 0
     return weight.bfloat16()
 
 

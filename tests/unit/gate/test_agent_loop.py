@@ -1,13 +1,5 @@
 """The agent loop's workload and figures. tests/vllm plays it against vLLM's HTTP server."""
 
-import importlib
-import runpy
-import subprocess
-import sys
-from collections import Counter
-from pathlib import Path
-from unittest import mock
-
 import pytest
 
 from kiln.errors import KilnError
@@ -67,48 +59,3 @@ def test_failed_calls_are_named_and_enter_no_figure():
         "median_stall_ms": 20,
         "longest_stall_ms": 30,
     }
-
-
-def test_the_benchmark_names_a_bad_size():
-    script = Path(__file__).parents[3] / "benchmarks/agent_loop.py"
-    command = [sys.executable, script, "a=http://127.0.0.1:1", "--max-result=5"]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 2 and "min_result, 50, is over max_result, 5" in done.stderr
-
-
-def test_the_benchmark_tells_tokens_loaded_from_the_host_from_those_computed(monkeypatch):
-    benchmarks = Path(__file__).parents[3] / "benchmarks"
-    monkeypatch.syspath_prepend(benchmarks)
-    script = runpy.run_path(str(benchmarks / "agent_loop.py"))
-    agents, server = script["agents"], mock.Mock()
-    hits = Counter(prefix_cache_hits_total=300, external_prefix_cache_hits_total=600, num_requests_running=9)
-    server.metrics.side_effect = [Counter(), hits, hits]
-    monkeypatch.setattr(agents.agent_loop, "run", lambda *_, **__: {"calls": [{"prompt_tokens": 1000}]})
-    monkeypatch.setattr(agents, "checked", lambda *_: dict.fromkeys([*script["SPEEDS"], "output_tokens"], 1))
-    monkeypatch.setattr(agents, "first_token_ms", lambda *_: 1)
-    monkeypatch.setattr(agents.timing, "decoding", mock.MagicMock())
-    report = script["markdown"](
-        {"baseline": "a", "arms": {"a": [agents.measure(server, script["Workload"]())]}}
-    )
-    assert "| prompt tokens computed | prompt tokens loaded from the host |" in report
-    assert "| a | 1 | 1 | 100 | 600 | 0 |" in report
-
-
-def test_the_benchmark_gathers_arms_that_ran_one_after_another(monkeypatch, capsys, tmp_path):
-    monkeypatch.syspath_prepend(Path(__file__).parents[3] / "benchmarks")
-    script, keep = importlib.import_module("agent_loop"), tmp_path / "kept.json"
-    monkeypatch.setattr(script.agents, "prepare", mock.Mock())
-
-    def run(name, figure, *options):
-        figures = dict.fromkeys([*script.SPEEDS, *script.WORK], figure)
-        monkeypatch.setattr(script.agents, "measure", lambda *_: figures)
-        monkeypatch.setattr(sys, "argv", ["", f"{name}=http://127.0.0.1:1", f"--keep={keep}", *options])
-        script.main()
-        return capsys.readouterr().out
-
-    run("stock", 200)
-    assert "| default | 300 (1.50x) | 300 (0.67x) |" in run("default", 300)
-    before = keep.read_bytes()
-    with pytest.raises(SystemExit, match="another model, GPU or options"):
-        run("other", 400, "--turns=1")
-    assert keep.read_bytes() == before

@@ -82,7 +82,7 @@ def test_hyphens_and_underscores_are_alike_in_keys():
         pytest.param("gates = " + "[" * 5000, "not valid TOML", id="deep"),
         ("server = 3", "server must be a table"),
         ("gates = ['start-up']", "unknown gate 'start-up'"),
-        ("version = 3\nnew = 1", "has version 3, and this kiln reads up to 2; upgrade kiln"),
+        ("version = 4\nnew = 1", "has version 4, and this kiln reads up to 3; upgrade kiln"),
         ("[server]\nruntime = 'commands'", 'runtime = "commands" needs server.start'),
         ("[server]\nstart = 'go'", 'server.start has no use with runtime = "docker"'),
         ("[server]\nurl = 'http://host:8000/v1'", "server.url must look like"),

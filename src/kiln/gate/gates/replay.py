@@ -1,4 +1,4 @@
-"""Gate 4: the user's recorded calls, with no error and no preemption.
+"""Gate 4: the user's recorded calls with no error and no preemption, or real agents' traces with no error.
 
 The evidence holds each call's line number, status and token counts. Error bodies stay out, as they
 quote the request.
@@ -17,7 +17,10 @@ from kiln.gate.gates import preemption
 from kiln.gate.judge.outcome import Outcome
 from kiln.gate.measure.api import CHAT, Reply, in_streams, json_object
 from kiln.gate.measure.metrics import Gain
+from kiln.gate.measure.traces import lengths
+from kiln.gate.measure.traces.player import Player
 from kiln.gate.plan.json_lines import read_json_lines
+from kiln.gate.plan.model import Plan
 from kiln.gate.run.steps import Run, Step, Task
 
 NAME = "replay"
@@ -66,9 +69,26 @@ def steps(evidence: Evidence) -> list[str]:
     return [_STEP]
 
 
+def agents(plan: Plan) -> list[lengths.Agent]:
+    return lengths.sample(plan.replay.streams, scale=plan.replay.trace_scale)
+
+
 def collect(run: Run) -> None:
+    if run.plan.replay.traces:
+        run.do(Task(_STEP, run.candidate, _play_traces))
+        return
     calls = read_calls(run.folder / run.plan.replay.calls)
     run.do(Task(_STEP, run.candidate, lambda step: _replay(step, calls), private=True))
+
+
+def _play_traces(step: Step) -> None:
+    """With no pauses, since production is down meanwhile."""
+    player = Player(step.api, step.model["id"], agents(step.plan))
+    with step.metered(NAME):
+        calls = player.fill()["calls"]
+        if not any(call["error"] for call in calls):
+            calls += player.play(NAME)["calls"]
+        step.folder.write_json("calls.json", calls)
 
 
 def _replay(step: Step, calls: list[Call]) -> None:
@@ -118,11 +138,13 @@ def summarise(reply: Reply) -> dict[str, Any]:
 
 def judge(evidence: Evidence) -> Outcome:
     folder = evidence / _STEP
-    calls = folder.json("calls.json")
-    failed = [f"line {call['line']}, {call['error']}" for call in calls if call["error"]]
+    calls, traces = folder.json("calls.json"), evidence.plan.replay.traces
+    place = "agent" if traces else "line"
+    failed = [f"{place} {call[place]}, {call['error']}" for call in calls if call["error"]]
     detail = f"{len(failed)} in {len(calls)} calls" + (f" ({'; '.join(failed[:5])})" if failed else "")
-    checks = [
-        Check("errors", not failed, detail),
-        preemption.check(Gain.read(folder, NAME), evidence.plan.server.vllm),
-    ]
+    gain = Gain.read(folder, NAME)
+    preempted = preemption.check(gain, evidence.plan.server.vllm)
+    if traces and gain.preemptions and not gain.restarted:
+        preempted = Check("preemptions", None, f"{preempted.detail}; these histories may overflow the cache")
+    checks = [Check("errors", not failed, detail), preempted]
     return Outcome.of(NAME, checks, f"{len(calls)} calls with no error")

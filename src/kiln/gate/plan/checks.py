@@ -34,6 +34,12 @@ def problems(plan: Plan) -> Iterator[str]:
         yield "fixed-work.steps names a concurrency twice"
     if plan.fixed_work.repetitions and plan.fixed_work.starts != FEWEST_STARTS:
         yield "set fixed-work.starts or fixed-work.repetitions, not both"
+    if plan.replay.traces and plan.replay.calls:
+        yield "set replay.calls or replay.traces, not both"
+    if not 0 < plan.replay.trace_scale <= 1:
+        yield f"replay.trace_scale must be above 0 and at most 1, not {plan.replay.trace_scale:g}"
+    elif plan.replay.trace_scale < 1 and not plan.replay.traces:
+        yield "replay.trace_scale has no use without replay.traces = true"
     for name in ("history_tokens", "result_tokens"):
         span = getattr(plan.agent_loop, name)
         if len(span) != 2 or not 0 < span[0] <= span[1]:

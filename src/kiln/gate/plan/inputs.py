@@ -37,8 +37,11 @@ def read(
         questions = accuracy.read_questions(path, plan.accuracy.limit)
         found.digests["questions"] = json_digest([[each.text, each.expected] for each in questions])
         found.counts[accuracy.NAME] = len(questions)
-    if replay.NAME in gates:
-        calls = replay.read_calls(folder / require(plan.replay.calls, "replay.calls", replay.NAME))
+    if replay.NAME in gates and plan.replay.traces:
+        found.counts[replay.NAME] = sum(1 + len(agent.turns) for agent in replay.agents(plan))
+    elif replay.NAME in gates:
+        name = require(plan.replay.calls, "replay.calls", replay.NAME, ", or replay.traces = true")
+        calls = replay.read_calls(folder / name)
         found.digests["calls"] = json_digest([json_digest([call.route, call.body]) for call in calls])
         found.counts[replay.NAME] = len(calls)
     if command.NAME in gates:

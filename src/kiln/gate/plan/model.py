@@ -6,7 +6,7 @@ from typing import Any
 
 from kiln.formats.launch import Launch
 
-VERSION = 2
+VERSION = 3
 GATES = ("startup", "fixed-work", "accuracy", "replay", "long-context", "command")
 # For a channel with no policy. The other two exist only where a site has recorded calls, or a command.
 DEMANDED_BY_DEFAULT = ("startup", "fixed-work", "accuracy", "long-context")
@@ -102,6 +102,8 @@ class Accuracy:
 @dataclass(frozen=True)
 class Replay:
     calls: str
+    traces: bool
+    trace_scale: float
     streams: int
 
 
@@ -153,6 +155,6 @@ class Plan:
     arms: list[Arm] = field(default_factory=list)
 
     def chosen_gates(self, demanded: Iterable[str]) -> list[str]:
-        inputs = {"replay": self.replay.calls, "command": self.command.run}
+        inputs = {"replay": self.replay.calls or self.replay.traces, "command": self.command.run}
         wanted = set(self.gates or [*demanded, *(gate for gate, given in inputs.items() if given)])
         return [gate for gate in GATES if gate in wanted]

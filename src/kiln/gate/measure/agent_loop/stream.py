@@ -1,13 +1,18 @@
-"""One streamed completion, and when its pieces came."""
+"""One streamed reply, and when its pieces came."""
 
 import http.client
 import time
+from collections.abc import Callable
 from contextlib import closing
 from itertools import pairwise
 from typing import Any, TypedDict
 from urllib.parse import urlsplit
 
 from kiln.gate.measure.api import cut_off, json_object
+
+COMPLETIONS = "/v1/completions"
+_TEXTS = ("text", "content", "reasoning", "reasoning_content")
+_Note = Callable[[dict[str, Any]], None]
 
 
 class Timing(TypedDict):
@@ -21,12 +26,33 @@ class Timing(TypedDict):
     error: str | None
 
 
-def complete(url: str, body: bytes, api_key: str, deadline: float) -> Timing:
-    """`deadline` is on the monotonic clock. It follows no proxy and no redirect."""
+def complete(
+    url: str,
+    body: bytes,
+    api_key: str,
+    deadline: float,
+    route: str = COMPLETIONS,
+    said: list[tuple[str, str]] | None = None,
+) -> Timing:
+    """`deadline` is on the monotonic clock. `said` gets each piece of text, after the name of its field.
+
+    It follows no proxy and no redirect.
+    """
     times = [time.monotonic()]
     usage: dict[str, Any] = {}
+
+    def note(choice: dict[str, Any]) -> None:
+        delta = choice.get("delta")
+        fields = delta if isinstance(delta, dict) else choice
+        texts = [(name, text) for name in _TEXTS if (text := fields.get(name)) and isinstance(text, str)]
+        # A chat may open with its role alone, before the model has written anything.
+        if texts or fields is choice or fields.get("tool_calls"):
+            times.append(time.monotonic())
+        if said is not None:
+            said.extend(texts)
+
     try:
-        error = _read(url, body, api_key, deadline, times, usage)
+        error = _read(url.rstrip("/") + route, body, api_key, deadline, note, usage)
     except TimeoutError:
         error = "no whole answer in the time allowed"
     except (OSError, http.client.HTTPException) as fault:
@@ -43,7 +69,7 @@ def complete(url: str, body: bytes, api_key: str, deadline: float) -> Timing:
 
 
 def _read(
-    url: str, body: bytes, api_key: str, deadline: float, times: list[float], usage: dict[str, Any]
+    url: str, body: bytes, api_key: str, deadline: float, note: _Note, usage: dict[str, Any]
 ) -> str | None:
     if (left := deadline - time.monotonic()) <= 0:
         raise TimeoutError
@@ -55,12 +81,12 @@ def _read(
     with closing(kind(parts.netloc, timeout=left)) as connection:
         connection.connect()
         with cut_off(connection.sock, deadline):
-            connection.request("POST", parts.path.rstrip("/") + "/v1/completions", body, headers)
+            connection.request("POST", parts.path, body, headers)
             with connection.getresponse() as response:
-                return _events(response, times, usage)
+                return _events(response, note, usage)
 
 
-def _events(response: http.client.HTTPResponse, times: list[float], usage: dict[str, Any]) -> str | None:
+def _events(response: http.client.HTTPResponse, note: _Note, usage: dict[str, Any]) -> str | None:
     if response.status != 200:
         return f"HTTP {response.status}: {response.read(300).decode(errors='replace')}"
     for line in response:
@@ -70,8 +96,9 @@ def _events(response: http.client.HTTPResponse, times: list[float], usage: dict[
         event = json_object(data)
         if "error" in event:
             return f"the reply broke off: {data[:300]}"
-        if event.get("choices"):
-            times.append(time.monotonic())
+        match event.get("choices"):
+            case [dict(choice), *_]:
+                note(choice)
         for counts in (event.get("usage"), _details(event.get("usage"))):
             if isinstance(counts, dict):
                 usage.update({name: count for name, count in counts.items() if type(count) is int})

@@ -1,0 +1,134 @@
+"""Plays a sample of the traces against one server."""
+
+import json
+import math
+import random
+import time
+from collections.abc import Callable
+from typing import NamedTuple, TypedDict, cast
+
+from kiln.deploy.waiting import ServerFailure
+from kiln.formats.secrets import api_key
+from kiln.gate.measure.agent_loop.stream import Timing, complete
+from kiln.gate.measure.api import CHAT, Api, in_streams
+from kiln.gate.measure.traces.history import WORDS, Costs, History, Part, Reply, chat, words
+from kiln.gate.measure.traces.lengths import Agent, Turn
+
+
+class Call(Timing):
+    agent: int
+    asked_tokens: int
+    paused_s: float
+    seconds: float
+
+
+class Run(TypedDict):
+    """An agent stops at its first error, which is then in its last call."""
+
+    seconds: float
+    calls: list[Call]
+
+
+class Form(NamedTuple):
+    """How a history is sent: its route, and what writes its fields as a JSON object."""
+
+    route: str
+    fields: Callable[[list[Part]], str]
+
+
+AS_CHAT = Form(CHAT, lambda parts: json.dumps(chat(parts)))
+
+
+class Player:
+    def __init__(self, api: Api, model: str, agents: list[Agent]) -> None:
+        self.api, self.model, self.agents = api, model, agents
+        self.costs = self._costs()
+
+    def _costs(self) -> Costs:
+        """By the server's own counts, so that any template and tokenizer give the traces' lengths."""
+
+        def count(*texts: str) -> int:
+            body = chat([Part(Reply(), text) for text in texts]) | {"model": self.model, "max_tokens": 1}
+            match (reply := self.api.call(CHAT, body)).json():
+                case {"usage": {"prompt_tokens": int(tokens)}}:
+                    return tokens
+            raise ServerFailure(f"a chat with tools gives no count of its tokens: {reply.describe()}")
+
+        one = count(WORDS[0])
+        word = (count(WORDS[0] + "".join(WORDS)) - one) / len(WORDS)
+        if word <= 0:
+            raise ServerFailure("the server counts no more tokens for a longer chat")
+        return Costs(round(one - word), round(count(WORDS[0], WORDS[0]) - one - word), word)
+
+    def _history(self, number: int) -> History:
+        """The same in every run."""
+        history, draw, reply = History(self.costs), random.Random(f"history {number}"), Reply()
+        for turn in self.agents[number].past:
+            history.advance(turn, reply, self._filler(draw, turn))
+            reply = self._made_up(draw, turn)
+        return history
+
+    def _filler(self, draw: random.Random, turn: Turn) -> str:
+        return words(draw, math.ceil(turn.new / self.costs.word) + 1)
+
+    def _made_up(self, draw: random.Random, turn: Turn) -> Reply:
+        return Reply(words(draw, round(turn.reply / self.costs.word)), "", turn.reply)
+
+    def fill(self) -> Run:
+        """Put the histories in the server's cache."""
+        histories = [self._history(number) for number in range(len(self.agents))]
+        return self._at_once(lambda number: [self._ask(number, histories[number], 1, AS_CHAT)[0]])
+
+    def play(
+        self,
+        seed: str,
+        *,
+        pauses: float = 0,
+        form: Form = AS_CHAT,
+        longest_reply: int | None = None,
+        limit_s: float = math.inf,
+    ) -> Run:
+        """Take the turns, with their pauses times `pauses`, and begin none after `limit_s`.
+
+        The seed picks the new text. So with a new one, a run finds the histories in the cache and no more.
+        """
+        # Before the clock starts, since one thread's work holds up the others'.
+        prepared = []
+        for number, agent in enumerate(self.agents):
+            history, draw = self._history(number), random.Random(f"{seed} {number}")
+            form.fields(history.parts)
+            fillers = [self._filler(draw, turn) for turn in agent.turns]
+            prepared.append((history, self._made_up(draw, agent.past[-1]), fillers))
+        end = time.monotonic() + limit_s
+
+        def converse(number: int) -> list[Call]:
+            history, reply, fillers = prepared[number]
+            calls: list[Call] = []
+            for turn, filler in zip(self.agents[number].turns, fillers, strict=True):
+                if time.monotonic() + pauses * turn.pause_s > end or (calls and calls[-1]["error"]):
+                    break
+                time.sleep(pauses * turn.pause_s)
+                history.advance(turn, reply, filler)
+                call, reply = self._ask(number, history, min(turn.reply, longest_reply or turn.reply), form)
+                call["paused_s"] = pauses * turn.pause_s
+                calls.append(call)
+            return calls
+
+        return self._at_once(converse)
+
+    def _at_once(self, converse: Callable[[int], list[Call]]) -> Run:
+        began = time.monotonic()
+        by_agent = in_streams(converse, range(len(self.agents)), len(self.agents))
+        return {"seconds": time.monotonic() - began, "calls": [call for calls in by_agent for call in calls]}
+
+    def _ask(self, number: int, history: History, tokens: int, form: Form) -> tuple[Call, Reply]:
+        settings = {"model": self.model, "max_tokens": tokens, "temperature": 1.0, "top_p": 0.95}
+        settings |= {"stream": True, "stream_options": {"include_usage": True}}
+        body = f"{form.fields(history.parts).removesuffix('}')}, {json.dumps(settings).removeprefix('{')}"
+        began, said = time.monotonic(), list[tuple[str, str]]()
+        timing = complete(self.api.url, body.encode(), api_key(), began + self.api.timeout, form.route, said)
+        own = {"agent": number, "asked_tokens": tokens, "paused_s": 0, "seconds": time.monotonic() - began}
+        history.tokens = timing["prompt_tokens"] or history.tokens
+        answer = "".join(text for field, text in said if field == "content")
+        thought = "".join(text for field, text in said if field != "content")
+        return cast(Call, timing | own), Reply(thought, answer, timing["output_tokens"] or 0)
