@@ -36,6 +36,8 @@ def run(args: argparse.Namespace) -> int:
     base = (
         None if args.base is None else refs.resolve(args.base, ledger=args.ledger, plain_http=args.plain_http)
     )
+    if base and Path(image.store.name).resolve() == args.file.resolve():
+        raise UsageError(f"{args.file} holds all of the image, and would keep only a part; name another file")
     if image.record is None:
         note(f"{image.name} has no record")
     release = None

@@ -40,7 +40,7 @@ def _address(service: Service) -> str:
 
 
 def run(args: argparse.Namespace) -> int:
-    launch = Launch.from_options(args.model, None, shlex.join(args.rest), args.env)
+    launch = Launch.from_options(args.model, None, shlex.join(args.rest), args.env, stored=False)
     port = launch.serve_flags().checked().number("port", spec.PORT)
     site = _local.site(args)
     local.check(site, launch)

@@ -21,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    launch, site = Launch.from_options(None, None, "", args.env), _local.site(args)
+    launch, site = Launch.from_options(None, None, "", args.env, stored=False), _local.site(args)
     engine = local.engine_for(site)
     gpus = 0 if site.gpus is None and not (site.gpu_ids or local.has_gpu()) else site.gpus
     with _local.built(args) as (layout, image):

@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
         for state, entry in _releases(channel):
             release = {"channel": name, "release": state, "digest": entry.image.digest}
             try:
-                held = packages.of(Pinned(entry, channel.policy, args.plain_http))
+                held = packages.of(Pinned(entry, channel.policy, args.ledger, args.plain_http))
             except (KilnError, OSError) as error:
                 say(f"cannot say for {name}: {error}")
                 unknown.append(release)

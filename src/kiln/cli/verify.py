@@ -22,7 +22,12 @@ GROUP = "release"
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("ref", metavar="REF", help=_options.REF)
     parser.add_argument(
-        "--key", type=Path, metavar="PUBLIC_KEY", help="demand a signature by this cosign key"
+        "--key",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="PUBLIC_KEY",
+        help="demand a signature by this cosign key; repeatable",
     )
     _options.add_reading(parser)
 
@@ -31,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         image = refs.resolve(args.ref, ledger=args.ledger, plain_http=args.plain_http)
         keys = [image.policy.signer] if isinstance(image, refs.Pinned) and image.policy.signer else []
-        keys += [read_public_key(args.key)] if args.key else []
+        keys += map(read_public_key, args.key)
         signers = [signatures.require_signature(image, key) for key in dict.fromkeys(keys)]
         found = verify(image)
     except KilnError as error:

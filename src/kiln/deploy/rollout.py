@@ -1,6 +1,7 @@
 """`kiln deploy`: from whatever runs to the pinned release answering requests, or else back again."""
 
 import shlex
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
@@ -17,6 +18,7 @@ from kiln.formats.schema import Json
 from kiln.release.ledger import ledger_file, site
 from kiln.release.ledger.channel import Channel
 from kiln.release.ledger.entries import Entry, author
+from kiln.release.oci import site_bundles
 from kiln.release.weights.listing import summary
 from kiln.system.progress import note
 
@@ -79,6 +81,9 @@ class Rollout:
         _require_same_place(channel, node, options.replace)
         stored = entry.bundle or {}
         bundle = options.bundle or (Path(stored["file"]) if stored else None)
+        if stored and not options.bundle:
+            with suppress(KilnError):  # the node may need neither copy
+                bundle = site_bundles.find(stored["file"], entry.image.digest, self._path)
         node.fetch(offline=options.offline, bundle=bundle, config=stored.get("config"))
         note(
             f"checking the weights in {service.model_volume}"

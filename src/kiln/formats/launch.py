@@ -23,11 +23,14 @@ class Launch:
 
     @staticmethod
     def from_options(
-        model: str | None, revision: str | None, serve_args: str, env: Sequence[str]
+        model: str | None, revision: str | None, serve_args: str, env: Sequence[str], *, stored: bool = True
     ) -> "Launch":
-        """From --model, --model-revision, --serve-args and each --env. It refuses secrets."""
+        """From --model, --model-revision, --serve-args and each --env. It refuses secrets.
+
+        A command with no ledger says that the launch is not `stored`, and its errors name its own options.
+        """
         if NOT_TEXT.search("".join([model or "", revision or "", serve_args, *env])):
-            raise UsageError("--model, --model-revision, --serve-args and --env must be UTF-8 text")
+            raise UsageError("the model, its revision, the server's arguments and --env must be UTF-8 text")
         try:
             words = tuple(shlex.split(serve_args))
         except ValueError as error:
@@ -36,11 +39,12 @@ class Launch:
         for setting in env:
             name, equals, value = setting.partition("=")
             if not (equals and re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name)):
-                mend = "" if equals else "; `kiln site --secret-env NAME` passes a variable by its name"
-                raise UsageError(f"--env takes NAME=VALUE, not {setting!r}{mend}")
+                by_name = f"; `{'kiln site ' * stored}--secret-env NAME` passes a variable by its name"
+                mend = "" if equals else by_name
+                raise UsageError(f"--env takes NAME=VALUE, not {secrets.mask(setting)!r}{mend}")
             variables[name] = value
         launch = Launch(model or None, revision or None, words, variables)
-        launch.refuse_secrets()
+        launch.refuse_secrets(secrets.NOT_IN_LEDGER if stored else secrets.NOT_IN_COMMAND)
         return launch
 
     @staticmethod
@@ -73,6 +77,6 @@ class Launch:
         """What the server is asked for, in an image whose record has these `serve.args`."""
         return flags.effective(profile, self.args)
 
-    def refuse_secrets(self) -> None:
+    def refuse_secrets(self, why: str = secrets.NOT_IN_LEDGER) -> None:
         for name in secrets.found_in(self.args, self.env):
-            raise UsageError(f"{name} is a secret, and the ledger is kept in git. {secrets.BY_REFERENCE}")
+            raise UsageError(f"{name} is a secret, and {why}")

@@ -10,9 +10,14 @@ from kiln.formats.flags import is_flag
 
 API_KEY = "VLLM_API_KEY"
 MASK = "[key]"
-BY_REFERENCE = (
-    f"The API key goes in {API_KEY} where you deploy, and `kiln site CHANNEL --secret-env NAME` "
-    "passes any other variable the same way"
+# Why a secret is refused, and where it goes instead.
+NOT_IN_LEDGER = (
+    f"the ledger is kept in git. The API key goes in {API_KEY} where you deploy, and "
+    "`kiln site CHANNEL --secret-env NAME` passes any other variable the same way"
+)
+NOT_IN_COMMAND = (
+    f"every user of this machine can read a command line. Export the API key as {API_KEY}; "
+    "export any other variable, and give --secret-env NAME"
 )
 SHORTEST = 8  # in running text a shorter value, such as EMPTY, would match ordinary words
 _remembered: set[str] = set()

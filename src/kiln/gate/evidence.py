@@ -29,6 +29,7 @@ DONE = "step.json"
 WEIGHTS = "weights.json"
 FINALISTS = "arms"
 _Kind = TypeVar("_Kind", bound="Records")
+_Header = TypeVar("_Header")
 # File managers and archivers leave these in any folder that a reviewer opens. No verdict reads them.
 _LITTER = re.compile(
     r"__MACOSX/.*|(.*/)?(\._[^/]*|\.DS_Store|Thumbs\.db|[Dd]esktop\.ini|\.directory|[^/]*:Zone\.Identifier)"
@@ -120,6 +121,12 @@ class Records(Folder):
 
     HEADER = RUN  # the file that says what the run measures
 
+    def _header(self, newest: int, hint: type[_Header]) -> _Header:
+        what = str(self.path / self.HEADER)
+        header = schema.typed(self.json(self.HEADER), dict[str, Any], what)
+        schema.check_version(header.get("version"), newest, what, "version")
+        return schema.typed(header, hint, what)
+
     def steps_of(self, gate: str) -> list[str]:
         """The names of those that are done."""
         return sorted(f"{gate}/{done.parent.name}" for done in (self.path / gate).glob(f"*/{DONE}"))
@@ -189,10 +196,8 @@ class Evidence(Records):
         """What was measured: channel, sides, plan, gates, the inputs' hashes and the hardware."""
         if not self.has(RUN):
             raise KilnError(f"{self.path} is not a gate's evidence: it has no {RUN}")
-        run, what = self.json(RUN), str(self.path / RUN)
-        schema.check_version(run.get("version") if isinstance(run, dict) else None, VERSION, what, "version")
-        gates = schema.typed(run, _Run, what)["gates"]
-        if not gates or gates != [gate for gate in GATES if gate in gates]:
+        run, what = self._header(VERSION, _Run), self.path / RUN
+        if not (gates := run["gates"]) or gates != [gate for gate in GATES if gate in gates]:
             raise KilnError(
                 f"{what} is malformed: its gates must be some of {', '.join(GATES)}, in that order"
             )
@@ -251,10 +256,11 @@ def begin(root: Path, run: Json) -> Evidence:
 def unfinished_or_new(kind: type[_Kind], stem: Path, header: Json) -> _Kind:
     """The unfinished folder of this very run if there is one, or else a new one, STEM-NUMBER."""
     header = json.loads(json.dumps(mask_json(header)))
-    attempt = 1
-    while (records := kind(Path(f"{stem}-{attempt}"))).has(kind.HEADER):
-        if not records.has(SEAL) and records.json(kind.HEADER) == header:
+    endings = (path.name.removeprefix(f"{stem.name}-") for path in stem.parent.glob(f"{stem.name}-*"))
+    numbers = sorted(int(ending) for ending in endings if ending.isdecimal())  # old ones may be gone
+    for records in (kind(Path(f"{stem}-{number}")) for number in numbers):
+        if records.has(kind.HEADER) and not records.has(SEAL) and records.json(kind.HEADER) == header:
             return records
-        attempt += 1
+    records = kind(Path(f"{stem}-{max(numbers, default=0) + 1}"))
     records.write_json(kind.HEADER, header)
     return records

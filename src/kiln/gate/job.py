@@ -90,6 +90,8 @@ def make(
     masking.remember_secrets(plan)
     for key in checks.idle_keys(plan.server):
         say(f'warning: server.{key} has no use with runtime = "{plan.server.runtime}"')
+    if source and plan.arms and all(arm.image for arm in plan.arms):
+        raise UsageError(f"every arm has an image of its own, so none would run {source}")
     plan = replace(plan, arms=_chosen(plan.arms, only))
     if not (source or plan.arms):
         raise UsageError(
@@ -149,6 +151,8 @@ def make(
             raise KilnError(f"the arm {arm.name}: {error}") from None
     trials = trials or [trial(None)]
     candidates = [each.candidate for each in trials]
+    if weights and not only and all(side.weights != weights.digest for side in candidates):
+        raise UsageError("no arm would run on --weights, as each names a checkpoint of its own")
     for first, second in combinations(candidates, 2):
         if first.may_be(second.digest, second.launch, second.weights):
             raise KilnError(

@@ -5,7 +5,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import TypedDict
 
-from kiln.formats import schema
 from kiln.formats.schema import Json
 from kiln.gate.evidence import FINALISTS, Evidence, Records, StoredSide, unfinished_or_new
 from kiln.gate.plan import plan_file
@@ -29,11 +28,7 @@ class Night(Records):
 
     @cached_property
     def run(self) -> _Header:
-        header, what = self.json(self.HEADER), str(self.path / self.HEADER)
-        schema.check_version(
-            header.get("version") if isinstance(header, dict) else None, VERSION, what, "version"
-        )
-        return schema.typed(header, _Header, what)
+        return self._header(VERSION, _Header)
 
     @cached_property
     def plan(self) -> Plan:

@@ -31,6 +31,8 @@ def test_it_stops_for_a_conflict_and_a_moved_name_goes_on_and_is_undone_exactly(
         assert checkout.git("status", "--porcelain") == ""
 
         assert "vllm/engine.py, hunk 1" in stopped()
+        checkout.git("checkout", ".")  # going on must move the pins again
+        assert "vllm/engine.py, hunk 1" in stopped()
         versions = {name: site.pins()["wheel", name].version for name in ("vllm", "idna", "torch")}
         assert versions == {"vllm": "1.1", "idna": "2.0", "torch": "2.0"}
 

@@ -325,3 +325,11 @@ def test_recomputing_evidence_that_was_edited_and_sealed_again_never_gives_a_tra
     (evidence.path / "run.json").write_text(json.dumps(evidence.run | {"candidate": {"role": 1}}))
     evidence.seal(lambda digest: None)
     assert "run.json is malformed" in attempt("gate", "--recompute", evidence.path).err
+
+
+def test_a_run_is_resumed_and_a_new_one_comes_last_after_old_runs_are_deleted(desk):
+    old, _ = desk.run(), desk.run()
+    unfinished = evidences.begin(desk.root, facts())
+    shutil.rmtree(old.path)
+    assert evidences.begin(desk.root, facts()).path == unfinished.path
+    assert evidences.begin(desk.root, facts(gates=["startup"])).path.name.endswith("-4")

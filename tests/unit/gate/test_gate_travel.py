@@ -36,7 +36,8 @@ def promoted(tmp_path, monkeypatch):
         report("export", oci.make_layout(tmp_path / n, n), f"{n}.tar")["digest"] for n in ("old", "new")
     )
     kiln("pin", "staging", "old.tar", "--model=glm")
-    kiln("policy", "staging", "--gates=command")
+    for channel in ("staging", "fresh", "prod"):
+        kiln("policy", channel, "--gates=command")
     weights = listing.load(Path("weights.txt"))
     sides = {
         "control": Side("control", f"localhost/kiln@{old}", {}, Launch("glm")),
@@ -72,7 +73,7 @@ def test_another_channel_gets_the_settings_weights_and_evidence_and_keeps_its_ow
     kiln("pin", "acme", "old.tar", "--model=glm", "--serve-args=--port 8443")
     assert report("status", "acme")["behind"] == {"channel": "staging", "releases": 1}
     assert report("pin", "acme", "--from", "staging")["args"] == ["--seed=1", "--port", "8443"]
-    assert [each["behind"] for each in report("status")] == [None] * 3
+    assert [each["behind"] for each in report("status")] == [None] * 4
 
     kiln("rollback", "staging")
     assert "staging, which has rolled back from this release" in kiln("status", "acme").out
@@ -88,6 +89,8 @@ def test_a_partial_bundle_carries_the_same_to_a_site_with_its_own_ledger(promote
     assert "Import that release first" in refused("pin", "prod", "--from", "fix.tar", *SITE)
     kiln("import", "old.tar", *SITE)
     Path("old.tar").unlink()
+    for ledger in (SITE[1], "far.jsonl"):
+        kiln("policy", "prod", "--gates=command", "--ledger", ledger)
 
     pinned = report("pin", "prod", "--from", "fix.tar", *SITE)
 
@@ -98,7 +101,7 @@ def test_a_partial_bundle_carries_the_same_to_a_site_with_its_own_ledger(promote
     kiln("verify", "prod", *SITE)
     kiln("export", "prod", "onward.tar", *SITE)
     assert (
-        report("pin", "far", "--from", "onward.tar", "--ledger", "far.jsonl")["evidence"]
+        report("pin", "prod", "--from", "onward.tar", "--ledger", "far.jsonl")["evidence"]
         == pinned["evidence"]
     )
 
@@ -114,7 +117,8 @@ def test_a_partial_bundle_carries_the_same_to_a_site_with_its_own_ledger(promote
 )
 def test_the_sites_policy_says_whether_the_evidence_counts(promoted, policy, objection):
     kiln("export", "staging", "release.tar")
-    kiln("policy", "prod", policy, *SITE)
+    for each in ("--gates=command", policy):
+        kiln("policy", "prod", each, *SITE)
     pinned = kiln("pin", "prod", "--from", "release.tar", "--json", *SITE)
     assert bool(json.loads(pinned.out)["evidence"]) == (objection is None)
     assert (objection or "") in pinned.err
@@ -192,3 +196,55 @@ def test_a_demand_for_a_scan_binds_every_way_in_but_a_rollback(promoted, monkeyp
     assert "must be scanned" in refused("pin", "acme", "--from", "staging")
     kiln("rollback", "staging")
     assert "must be scanned" in refused("promote", "staging", "new.tar")
+
+
+def test_evidence_that_could_not_promote_on_a_channel_does_not_count_there(promoted):
+    pinned = kiln("pin", "strict", "--from", "staging", "--json")
+    assert json.loads(pinned.out)["evidence"] is None
+    assert "it lacks the demanded startup, fixed-work, accuracy, long-context" in pinned.err
+
+
+@pytest.mark.parametrize("left", [None, b"something else", "old.tar", "partial.tar"])
+def test_a_channel_is_read_from_the_sites_own_copy_when_the_file_that_was_pinned_is_gone(promoted, left):
+    kiln("import", "new.tar")
+    kiln("export", "new.tar", "partial.tar", "--base", "old.tar")
+    Path("new.tar").unlink()
+    if left:
+        Path("new.tar").write_bytes(left if isinstance(left, bytes) else Path(left).read_bytes())
+    assert report("verify", "staging")["left_out"] == 0
+    assert report("pin", "acme", "--from", "staging")["digest"] == promoted["digest"]
+
+
+def test_a_partial_export_does_not_replace_the_bundle_that_it_is_made_from(promoted):
+    before = Path("new.tar").read_bytes()
+    assert "name another file" in refused("export", "staging", "new.tar", "--base", "old.tar", status=2)
+    assert Path("new.tar").read_bytes() == before
+
+
+def test_importing_an_image_again_loses_nothing_that_the_site_keeps_with_it(promoted):
+    kiln("export", "staging", "release.tar")
+    Path("site/bundles").mkdir()
+    Path("site/bundles/.gitignore").write_text("*.tar\n")
+    kept = kiln("import", "release.tar", *SITE).last_line
+    kiln("import", "new.tar", *SITE)
+    assert release_of(report("pin", "prod", "--from", kept, *SITE)) == release_of(promoted)
+    assert Path("site/bundles/.gitignore").read_text() == "*.tar\n"
+
+    signed = bundle.Bundle(Path(__file__).parents[2] / "samples/bundle-2-attested.tar")
+    whole, bare = Image(signed, signed.digest), Image(signed, signed.digest)
+    bare.signatures = bare.attestations = None
+    bundle.write(bare, Path("bare.tar"))
+    kiln("import", signed.name, *SITE)
+    again = Image(bundle.Bundle(Path(kiln("import", "bare.tar", *SITE).last_line)), signed.digest)
+    assert again.signatures.layers == whole.signatures.layers
+    assert again.attestations.layers == whole.attestations.layers
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [(["new.tar"], "every arm has an image"), (["--weights=weights.txt"], "no arm would run on")],
+)
+def test_what_no_arm_of_a_plan_would_use_is_refused(promoted, given, message):
+    arm = '[[arms]]\nname = "a"\nimage = "old.tar"\nmodel = "other"\n'
+    Path("plan.toml").write_text(f'command.run = "true"\n{arm}')
+    assert message in refused("gate", "staging", *given, "--plan=plan.toml", "--estimate", status=2)

@@ -107,3 +107,11 @@ def test_the_writer_itself_refuses_whichever_command_calls_it(path):
     with pytest.raises(UsageError, match="--api-key is a secret"), ledger_file.updating(path) as book:
         book.add(entry("c", launch=Launch(args=("--api-key", SECRET))))
     assert SECRET not in path.read_text()
+
+
+@pytest.mark.parametrize("command", ["run", "shell"])
+@pytest.mark.parametrize("setting", [f"HF_TOKEN={SECRET}", "HF_TOKEN", f"HF TOKEN={SECRET}"])
+def test_a_command_with_no_ledger_names_its_own_way_to_pass_a_secret(command, setting):
+    message = refused(command, f"--env={setting}", status=2)
+    assert [word for word in ("ledger", "kiln site", SECRET) if word in message] == []
+    assert "--secret-env" in message or " " in setting

@@ -20,9 +20,10 @@ _GO_ON = "Then run `./kiln upgrade` again, or go back with `./kiln upgrade --und
 
 def _move_pins(journal: Journal, order: move.Order) -> Progress:
     project, last = Project(journal.root, places.locks()), journal.read()
-    unfinished = last if last and not last.finished else None
+    unfinished, before = last if last and not last.finished else None, journal.before / "nix/locks"
     if order.vllm is None and unfinished:
-        if unfinished.locked:
+        # git may have put the old pins back since.
+        if unfinished.locked and unfinished.pins == move.changes(Project(journal.root, before), project):
             return unfinished
         asked, source = unfinished.asked, Path(unfinished.source) if unfinished.source else None
     else:
@@ -43,7 +44,7 @@ def _move_pins(journal: Journal, order: move.Order) -> Progress:
             progress.kernels = {"added": [], "dropped": []}
         # The copy of the old files is whole before the new locks replace them.
         (journal.write if unfinished else journal.begin)(progress)
-    progress.pins = move.changes(Project(journal.root, journal.before / "nix/locks"), project)
+    progress.pins = move.changes(Project(journal.root, before), project)
     progress.locked = True
     journal.write(progress)
     return progress

@@ -64,7 +64,7 @@ def pin(
         whole_bundle(reference) if isinstance(reference, Path) else Image.in_registry(reference, plain_http)
     )
     signer = admit(seen, image)
-    require_nothing_new(seen, image, plain_http)
+    require_nothing_new(seen, image, path, plain_http)
     if isinstance(reference, Reference):
         try:
             keep_pinned(image)

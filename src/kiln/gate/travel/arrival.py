@@ -8,7 +8,7 @@ from kiln.errors import KilnError, UsageError
 from kiln.formats.oci import DIGEST, short
 from kiln.formats.schema import Json
 from kiln.gate.evidence import Evidence, default_root
-from kiln.gate.judge import verdict
+from kiln.gate.judge import approval, verdict
 from kiln.gate.run import hardware
 from kiln.gate.travel.parcel import CARRIED, Parcel
 from kiln.release.ledger import admission, ledger_file
@@ -118,7 +118,7 @@ def _checked_evidence(parcel: Parcel, root: Path) -> Json | None:
 
 
 def _objection(channel: Channel, evidence: Json) -> str | None:
-    if missing := [gate for gate in channel.policy.gates or () if gate not in evidence.get("gates", ())]:
+    if missing := [gate for gate in approval.demanded(channel) if gate not in evidence.get("gates", ())]:
         return f"it lacks the demanded {', '.join(missing)}"
     own = [entry.evidence for entry in channel.releases if entry.evidence and "from" not in entry.evidence]
     ours = channel.policy.hardware or (own[-1].get("hardware") if own else None)

@@ -209,9 +209,7 @@ def _check_value(key: str, value: Any) -> None:
 def refuse_secrets(settings: Json) -> None:
     for key, value in settings.items():
         if _holds_secret(value):
-            raise UsageError(
-                f"{flag(key)} holds a secret, and the ledger is kept in git. {secrets.BY_REFERENCE}"
-            )
+            raise UsageError(f"{flag(key)} holds a secret, and {secrets.NOT_IN_LEDGER}")
 
 
 def _holds_secret(value: Any, label: str = "") -> bool:

@@ -1,4 +1,4 @@
-"""Adding attestations to an image where it is stored. Its digest stays."""
+"""Adding signatures and attestations to an image where it is stored. Its digest stays."""
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, suppress
@@ -9,7 +9,7 @@ from kiln.formats.oci import Descriptor, Manifest
 from kiln.release.oci import bundle
 from kiln.release.oci.bundle import Bundle
 from kiln.release.oci.image import Image
-from kiln.release.oci.names import attestation_tag
+from kiln.release.oci.names import attestation_tag, signature_tag
 from kiln.release.oci.registry import Registry
 from kiln.release.oci.store import Chunks, Store
 from kiln.release.oci.upload import upload
@@ -17,13 +17,16 @@ from kiln.release.signing import signed_lists
 from kiln.system import locks
 
 
-class _Amended(Store):
-    """An image's store, as if it had these attestations too."""
+def _items(store: Store, tag: str) -> tuple[Descriptor, ...]:
+    return listed.layers if (listed := signed_lists.read(store, tag)) else ()
 
-    def __init__(self, image: Image, items: Mapping[Descriptor, bytes]) -> None:
-        self.name, self._store, self._tag = image.store.name, image.store, attestation_tag(image.digest)
-        held = image.attestations.layers if image.attestations else ()
-        self._list, config = signed_lists.listing(list(dict.fromkeys([*held, *items])))
+
+class _Amended(Store):
+    """An image's store, as if the list under `tag` had these items too."""
+
+    def __init__(self, store: Store, tag: str, items: Mapping[Descriptor, bytes]) -> None:
+        self.name, self._store, self._tag = store.name, store, tag
+        self._list, config = signed_lists.listing(list(dict.fromkeys([*_items(store, tag), *items])))
         self._blobs = config | {item.digest: data for item, data in items.items()}
 
     def manifest(self, reference: str) -> Manifest | None:
@@ -39,21 +42,23 @@ class _Amended(Store):
             yield from self._store.raw_blob(digest)
 
 
-def locked(path: Path) -> AbstractContextManager[int]:
-    """For whoever reads a bundle's attestations in order to write the bundle again."""
+def _locked(path: Path) -> AbstractContextManager[int]:
+    """For whoever reads a bundle in order to write it again."""
     path = path.resolve()
     return locks.held(path.with_name(f".{path.name}.lock"), f"writing {path}", timeout=None)
 
 
-def with_those_of(image: Image, path: Path) -> Image:
-    """The image with the attestations of the bundle that it will replace, such as the site's own verdicts."""
-    items = {}
-    with suppress(KilnError, FileNotFoundError):  # a damaged copy is mended by replacing it
-        held = Image(Bundle(path), image.digest)
-        for item in held.attestations.layers if held.attestations else ():
-            if item.digest not in image.blobs:
-                items[item] = held.store.document(item)
-    return Image(_Amended(image, items), image.digest) if items else image
+def write_over(image: Image, release: bytes | None, path: Path) -> None:
+    """Write a bundle. What only the one that it replaces has, such as the site's own verdicts, is kept."""
+    store = image.store
+    with _locked(path):
+        with suppress(KilnError, FileNotFoundError):  # a damaged copy is mended by replacing it
+            held = Bundle(path)
+            for tag in (signature_tag(image.digest), attestation_tag(image.digest)):
+                if lacking := [item for item in _items(held, tag) if item not in _items(store, tag)]:
+                    store = _Amended(store, tag, {item: held.document(item) for item in lacking})
+            release = release or held.release()
+        bundle.write(Image(store, image.digest), path, release=release)
 
 
 def require_writable(image: Image) -> None:
@@ -75,7 +80,7 @@ def attach(image: Image, item: Descriptor, data: bytes) -> None:
         arriving, config = signed_lists.listing([item])
         signed_lists.add(registry, attestation_tag(image.digest), arriving, send)
         return
-    with locked(path := Path(image.store.name)):
+    with _locked(path := Path(image.store.name)):
         source = Bundle(path)
-        amended = Image(_Amended(Image(source, image.digest), {item: data}), image.digest)
+        amended = Image(_Amended(source, attestation_tag(image.digest), {item: data}), image.digest)
         bundle.write(amended, path, release=source.release())

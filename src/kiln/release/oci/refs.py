@@ -7,6 +7,7 @@ from kiln.errors import KilnError
 from kiln.release.ledger import ledger_file as ledgers
 from kiln.release.ledger.admission import require_same_record
 from kiln.release.ledger.entries import Entry, Policy
+from kiln.release.oci import site_bundles
 from kiln.release.oci.bundle import Bundle
 from kiln.release.oci.image import Image
 from kiln.release.oci.layout import Layout
@@ -17,9 +18,9 @@ from kiln.release.oci.registry import Registry
 class Pinned(Image):
     """An image that was named by its channel, and agrees with what the ledger says of it."""
 
-    def __init__(self, entry: Entry, policy: Policy, plain_http: bool) -> None:
+    def __init__(self, entry: Entry, policy: Policy, ledger: Path, plain_http: bool) -> None:
         store = (
-            Bundle(Path(entry.bundle["file"]))
+            Bundle(site_bundles.find(entry.bundle["file"], entry.image.digest, ledger))
             if entry.bundle
             else Registry(entry.image.repository, plain_http)
         )
@@ -60,4 +61,4 @@ def _pinned(name: str, steps: int, ledger: Path, plain_http: bool) -> Pinned:
         channel = book.channel(name)
     except KilnError as error:
         raise KilnError(f"there is no folder or bundle {name}, and {error}") from error
-    return Pinned(channel.pinned(steps), channel.policy, plain_http)
+    return Pinned(channel.pinned(steps), channel.policy, ledger, plain_http)

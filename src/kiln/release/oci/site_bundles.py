@@ -9,7 +9,7 @@ from kiln.errors import KilnError
 from kiln.release.ledger import ledger_file
 from kiln.release.ledger.admission import require_same_record
 from kiln.release.ledger.entries import Entry
-from kiln.release.oci import amending, bundle
+from kiln.release.oci import amending
 from kiln.release.oci.bundle import Bundle
 from kiln.release.oci.image import Image
 from kiln.release.oci.names import Reference
@@ -67,9 +67,9 @@ def keep(source: Bundle, ledger: Path) -> Path:
     note(f"verifying {source.name}, and keeping all of its image in {path}")
     verify(image)
     path.parent.mkdir(parents=True, exist_ok=True)
-    (path.parent / ".gitignore").write_text("*\n")  # the ledger's folder is usually in git
-    with amending.locked(path):
-        bundle.write(amending.with_those_of(image, path), path, release=source.release())
+    if not (ignored := path.parent / ".gitignore").exists():  # the ledger's folder is usually in git
+        ignored.write_text("*\n")
+    amending.write_over(image, source.release(), path)
     return path
 
 
@@ -82,6 +82,7 @@ def whole(path: Path, ledger: Path) -> Path:
 def find(file: str, digest: str, ledger: Path) -> Path:
     """The bundle that a line of the ledger names, or else the site's own copy of it."""
     for path in (Path(file), place(ledger, digest)):
-        if path.is_file() and Bundle(path).digest == digest:
-            return path
+        with suppress(KilnError, OSError):
+            if (held := Bundle(path)).digest == digest and not held.omitted:
+                return path
     raise KilnError(f"{file} no longer holds {digest}; `kiln import FILE` keeps a copy of its bundle")

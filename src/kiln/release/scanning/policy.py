@@ -1,5 +1,7 @@
 """A channel's demand that a new release adds no finding of some severity. A rollback never comes here."""
 
+from pathlib import Path
+
 from kiln.errors import KilnError
 from kiln.release.ledger.channel import Channel
 from kiln.release.oci.image import Image
@@ -9,18 +11,20 @@ from kiln.system.progress import note
 from kiln.system.text import columns
 
 
-def _current(channel: Channel, scanner: grype.Scanner, plain_http: bool) -> list[findings.Finding]:
+def _current(
+    channel: Channel, scanner: grype.Scanner, ledger: Path, plain_http: bool
+) -> list[findings.Finding]:
     if channel.current is None:
         return []
     try:
-        pinned = Pinned(channel.current, channel.policy, plain_http)
+        pinned = Pinned(channel.current, channel.policy, ledger, plain_http)
         return findings.scan(pinned, scanner, channel.policy.signer).findings
     except (KilnError, OSError) as error:
         note(f"warning: every finding counts as new, since the pinned release cannot be scanned: {error}")
         return []
 
 
-def require_nothing_new(channel: Channel, image: Image, plain_http: bool) -> None:
+def require_nothing_new(channel: Channel, image: Image, ledger: Path, plain_http: bool) -> None:
     """Both releases are scanned now, with one database, so a new advisory on what both hold stops nothing."""
     severity = channel.policy.severity
     if severity is None or (channel.current and channel.current.image.digest == image.digest):
@@ -30,7 +34,7 @@ def require_nothing_new(channel: Channel, image: Image, plain_http: bool) -> Non
         raise KilnError(f"{demand}, so it must be scanned; set {grype.VARIABLE} to a database of advisories")
     with grype.opened(advisories) as scanner:
         found = findings.scan(image, scanner, channel.policy.signer).findings
-        added = findings.beyond(found, _current(channel, scanner, plain_http))
+        added = findings.beyond(found, _current(channel, scanner, ledger, plain_http))
     if refused := [each for each in added if each.is_open and each.reaches(severity)]:
         rows = columns((each.severity, each.id, each.package.purl) for each in refused)
         raise KilnError(
