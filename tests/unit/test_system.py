@@ -1,3 +1,4 @@
+import io
 import os
 import signal
 import sys
@@ -23,11 +24,12 @@ def test_a_write_is_whole_or_absent(tmp_path):
     assert list(tmp_path.iterdir()) == [path]
 
 
-def test_a_second_writer_gives_up_and_leaves_the_first_alone(tmp_path):
+def test_a_second_writer_gives_up_and_leaves_the_first_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "WAIT_SECONDS", 0.1)
     path = tmp_path / "file"
     with files.replacing(path) as file:
         file.write(b"first")
-        with pytest.raises(locks.Busy, match=r"writing .*file.* 0\.1 s"), files.replacing(path, timeout=0.1):
+        with pytest.raises(locks.Busy, match=r"writing .*file.* 0\.1 s"), files.replacing(path):
             pass
     assert path.read_text() == "first"
 
@@ -117,3 +119,13 @@ def test_steps_say_how_far_a_job_has_come(capsys):
     first, second = capsys.readouterr().err.splitlines()
     assert first.startswith("kiln: [1/2, ")
     assert second.startswith("kiln: [2/3, ") and second.endswith(" s] building b")
+
+
+def test_a_terminal_that_has_hung_up_stops_no_work(monkeypatch):
+    window, terminal = os.openpty()
+    os.close(window)
+    with open(terminal, "wb", buffering=0) as raw:
+        monkeypatch.setattr(sys, "stderr", io.TextIOWrapper(raw, write_through=True))
+        with pytest.raises(OSError, match="Input/output error"):
+            sys.stderr.write("lost")
+        progress.note("bringing the pinned release back")

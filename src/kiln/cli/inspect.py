@@ -6,7 +6,7 @@ import sys
 from kiln.cli import _options
 from kiln.cli._show import release_rows
 from kiln.errors import KilnError
-from kiln.formats import flags, schema, target
+from kiln.formats import flags, target
 from kiln.formats.oci import short
 from kiln.formats.record import Record
 from kiln.release.oci import attachments, refs
@@ -68,12 +68,9 @@ def _commit(state: object) -> str:
 
 def _source_rows(image: Image) -> list[tuple[str, object]]:
     """The commits are in the provenance, since the same image can come from many."""
-    if (data := image.attachment("provenance.json")) is None:
+    if (data := image.attachment(attachments.PROVENANCE)) is None:
         return []
-    source: object = schema.decode(data, f"{image.name}: provenance.json")
-    for key in ("predicate", "buildDefinition", "externalParameters", "source"):
-        source = source.get(key) if isinstance(source, dict) else None
-    own = source.get("flake") if isinstance(source, dict) else None
+    own = (source := attachments.source(data, image.name)).get("flake")
     return [("source", f"kiln at {_commit(source)}"), ("", f"your flake at {_commit(own)}" if own else None)]
 
 

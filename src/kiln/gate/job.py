@@ -19,7 +19,6 @@ from kiln.gate.judge import approval
 from kiln.gate.measure import agents
 from kiln.gate.plan import arms, checks, inputs, masking, plan_file
 from kiln.gate.plan.model import Arm, Plan
-from kiln.gate.progress import say
 from kiln.gate.run.launchers.base import Launcher
 from kiln.gate.run.launchers.commands import Commands, Running
 from kiln.gate.run.launchers.container import Container
@@ -35,6 +34,7 @@ from kiln.release.oci.names import Reference
 from kiln.release.signing import signatures
 from kiln.release.weights import listing
 from kiln.release.weights.listing import Listing
+from kiln.system.progress import say
 
 Source = Reference | Path  # an image in a registry, or a bundle
 

@@ -61,28 +61,22 @@ def _lock(path: Path, doing: str, timeout: float | None) -> int:
         os.close(descriptor)
 
 
-@contextmanager
-def replacing(path: Path, *, timeout: float | None = WAIT_SECONDS) -> Iterator[BinaryIO]:
-    """Write the next contents of `path`, one writer at a time. If nothing is written, nothing changes.
-
-    The unfinished copy is also the lock. The kernel frees it when its holder dies, and the next
-    writer reuses the file, so a kill leaves neither a stale lock nor a growing heap of copies.
-    """
-    with _replacing(path, timeout, even_empty=False) as file:
-        yield file
-
-
 def write(path: Path, data: bytes | str) -> None:
     """Give `path` these contents, which may be empty. Text is written as UTF-8.
 
     A byte of the command line that was not text is written as its escape, which JSON reads back.
     """
-    with _replacing(path, WAIT_SECONDS, even_empty=True) as file:
+    with replacing(path, even_empty=True) as file:
         file.write(data.encode(errors="backslashreplace") if isinstance(data, str) else data)
 
 
 @contextmanager
-def _replacing(path: Path, timeout: float | None, *, even_empty: bool) -> Iterator[BinaryIO]:
+def replacing(path: Path, *, even_empty: bool = False) -> Iterator[BinaryIO]:
+    """Write the next contents of `path`, one writer at a time. Empty ones count only if `even_empty`.
+
+    The unfinished copy is also the lock. The kernel frees it when its holder dies, and the next
+    writer reuses the file, so a kill leaves neither a stale lock nor a growing heap of copies.
+    """
     path = Path(os.path.realpath(path))
     if not path.parent.is_dir():
         raise KilnError(f"cannot write {path}: there is no folder {path.parent}")
@@ -90,7 +84,7 @@ def _replacing(path: Path, timeout: float | None, *, even_empty: bool) -> Iterat
         raise KilnError(f"cannot write {path}: it is not a regular file")
     partial = path.with_name(f".{path.name}.partial")
     with _full_disk_named(path, "it is unchanged. Free some space and run the command again"):
-        descriptor = _lock(partial, f"writing {path}", timeout)
+        descriptor = _lock(partial, f"writing {path}", WAIT_SECONDS)
         try:
             os.ftruncate(descriptor, 0)
             with open(descriptor, "wb", closefd=False) as file:

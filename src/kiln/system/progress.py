@@ -2,13 +2,15 @@
 
 import sys
 import time
+from contextlib import suppress
 
 from kiln.system.text import duration, printable, printable_lines
 
 
 def say(message: str) -> None:
-    sys.stderr.write(f"kiln: {printable_lines(message)}\n")  # one write, so that threads do not interleave
-    sys.stderr.flush()
+    with suppress(OSError):  # a terminal that has hung up must stop nothing
+        sys.stderr.write(f"kiln: {printable_lines(message)}\n")  # one write, or threads would interleave
+        sys.stderr.flush()
 
 
 def note(message: str) -> None:

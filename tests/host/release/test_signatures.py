@@ -17,7 +17,7 @@ from kiln.release.signing import cosign as signer
 from tests.host.release.relay import relay
 from tests.host.release.site import crane, opened
 from tests.support import oci
-from tests.support.commands import kiln, report
+from tests.support.commands import kiln, refused, report
 
 SAMPLES = Path(__file__).parents[2] / "samples"
 # How a site with no transparency log checks the tagged format.
@@ -74,6 +74,7 @@ def test_two_signers_who_write_at_the_same_moment_both_keep_their_signature(site
     for _, public in keys:
         kiln("verify", image, "--key", public)
         cosign("verify", "--key", public, *OFFLINE, image)
+    assert "wrong signature" in refused("verify", image, "--key", site.key("other")[1], "--key", keys[0][1])
 
 
 def test_a_registry_with_immutable_tags_that_wants_the_image_first_takes_two_keys(site):

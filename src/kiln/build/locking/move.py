@@ -20,7 +20,7 @@ from kiln.build.pins.pypi import redacted
 from kiln.build.setup import pinned
 from kiln.errors import KilnError, UsageError
 from kiln.formats import schema
-from kiln.system import files, textfile
+from kiln.system import files, textfile, times
 from kiln.system.progress import say
 
 Change = dict[str, str | None]
@@ -69,7 +69,7 @@ def changes(before: Project, after: Project) -> list[Change]:
 
 
 def _move_as_of(project: Project, *, holding: bool) -> None:
-    old, now = project.wanted()["as-of"], datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
+    old, now = project.wanted()["as-of"], times.utc(datetime.now(timezone.utc))
     wanted.assign(project.locks / "wanted.toml", "as-of", now)
     for name in project.sets() if holding else []:
         if project.own_lock(name).exists():

@@ -13,10 +13,10 @@ from kiln.gate.judge.schedule import Look
 from kiln.gate.measure import agents, bench, kernel_time
 from kiln.gate.measure.bench import Load, Result
 from kiln.gate.plan.model import FixedWork
-from kiln.gate.progress import say
 from kiln.gate.run import logs
 from kiln.gate.run.steps import Run, Step, Task
 from kiln.gate.side import BASELINE, CANDIDATE
+from kiln.system.progress import say
 
 NAME = "fixed-work"
 WARM_UP = "warm-up"

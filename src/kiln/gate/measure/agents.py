@@ -15,9 +15,9 @@ from kiln.gate.measure.bench import Result
 from kiln.gate.measure.metrics import Gain
 from kiln.gate.plan import plan_file
 from kiln.gate.plan.model import Plan
-from kiln.gate.progress import say
 from kiln.gate.run.steps import Step
 from kiln.gate.side import Side
+from kiln.system.progress import say
 
 
 def fitted(plan: Plan, sides: Sequence[Side]) -> Plan:

@@ -6,7 +6,7 @@ import re
 from kiln.errors import KilnError
 from kiln.formats import secrets
 from kiln.gate.plan.model import Plan
-from kiln.gate.progress import say
+from kiln.system.progress import say
 
 _COMMANDS = ("start", "stop", "identify", "logs", "restore", "traces", "job", "hardware")
 

@@ -12,8 +12,8 @@ from kiln.gate import night as nights
 from kiln.gate.evidence import SEAL, Records
 from kiln.gate.judge import verdict
 from kiln.gate.night import Night
-from kiln.gate.progress import say
 from kiln.gate.side import Side
+from kiln.system.progress import say
 
 _FILE = "earlier.json"
 RANKING = "ranking.json"

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 from kiln.errors import KilnError
-from kiln.gate.progress import say
 from kiln.gate.run.shell import Shell
 from kiln.system.programs import kill_group
+from kiln.system.progress import say
 
 _ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 

@@ -25,7 +25,6 @@ from kiln.gate.judge import ranking, standings, verdict
 from kiln.gate.judge.attempts import Notebook
 from kiln.gate.judge.outcome import FAILED
 from kiln.gate.night import Night
-from kiln.gate.progress import say
 from kiln.gate.report import earlier, night_page, night_summary, page
 from kiln.gate.run import downtime, hardware
 from kiln.gate.run.deadline import Deadline, OutOfTime
@@ -38,6 +37,7 @@ from kiln.gate.side import BASELINE, CANDIDATE, Side
 from kiln.gate.stages import kernels, screening
 from kiln.release.ledger import ledger_file
 from kiln.system import locks, times
+from kiln.system.progress import say
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ from kiln.errors import KilnError
 from kiln.formats import logged_flags, server_log
 from kiln.gate.measure.api import Api
 from kiln.gate.plan.model import Plan
-from kiln.gate.progress import say
 from kiln.gate.run import logs, shown
 from kiln.gate.run.deadline import Deadline
 from kiln.gate.run.launchers.base import Launcher
 from kiln.gate.side import Side
 from kiln.release.weights.listing import Listing
+from kiln.system.progress import say
 
 _READY = "Application startup complete."
 

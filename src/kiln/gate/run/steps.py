@@ -13,11 +13,11 @@ from kiln.formats.secrets import mask
 from kiln.gate.evidence import DONE, Evidence, Folder, Records
 from kiln.gate.measure.api import Api
 from kiln.gate.plan.model import Plan
-from kiln.gate.progress import say
 from kiln.gate.run.launchers.base import Launcher
 from kiln.gate.run.servers import Log, Servers
 from kiln.gate.side import CANDIDATE, Side
 from kiln.release.ledger.entries import now
+from kiln.system.progress import say
 
 LOG = "server.log"
 _MOST_FAULTS = 20

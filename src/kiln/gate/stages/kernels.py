@@ -9,9 +9,9 @@ from kiln.errors import KilnError
 from kiln.gate.evidence import Folder
 from kiln.gate.measure.api import json_object
 from kiln.gate.night import Night
-from kiln.gate.progress import say
 from kiln.gate.run.launchers.base import Launcher
 from kiln.gate.side import Side
+from kiln.system.progress import say
 
 NAME = "kernels"
 _RESULT, _OUT, _MARK = "result.json", "/tmp/kiln-kernels", "kiln: the benchmark's JSON follows"

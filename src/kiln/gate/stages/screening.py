@@ -13,10 +13,10 @@ from kiln.gate.measure import bench
 from kiln.gate.measure.bench import Load, Result
 from kiln.gate.night import Night
 from kiln.gate.plan.model import FixedWork, Plan
-from kiln.gate.progress import say
 from kiln.gate.run import steps
 from kiln.gate.run.servers import NotAsAsked, Servers
 from kiln.gate.stages import kernels
+from kiln.system.progress import say
 
 NAME = "screening"
 

@@ -16,7 +16,7 @@ from kiln.formats.schema import Json
 from kiln.release.ledger import site
 from kiln.release.oci.names import Reference
 from kiln.release.weights.listing import Listing
-from kiln.system import programs
+from kiln.system import programs, times
 
 DEPLOYED, FAILED, INTERRUPTED = "deployed", "failed", "interrupted"
 SEVERITIES = ("unknown", "negligible", "low", "medium", "high", "critical")
@@ -274,7 +274,7 @@ def parse_entry(line: dict[str, Any]) -> AnyEntry:
 
 
 def _checked_action(line: dict[str, Any]) -> str:
-    """Not `shape.typed`, which is too slow for each of ten thousand lines."""
+    """Not `schema.typed`, which is too slow for each of ten thousand lines."""
     action = line.get("action")
     if not isinstance(action, str) or action not in _KEYS:
         raise KilnError(f"the action is {action!r}, not one of {', '.join(_KEYS)}")
@@ -311,7 +311,7 @@ def _words(value: object, key: str) -> tuple[str, ...]:
 
 
 def now() -> str:
-    return datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
+    return times.utc(datetime.now(timezone.utc))
 
 
 def author() -> str:

@@ -8,7 +8,7 @@ import re
 
 from kiln.errors import KilnError
 from kiln.formats.oci import TITLE, Descriptor, Manifest
-from kiln.formats.schema import check_version, decode
+from kiln.formats.schema import Json, check_version, decode
 
 RECORD = "record.json"
 KERNELS = "kernels.json"
@@ -59,9 +59,9 @@ def check(blob: Descriptor, data: bytes, place: str) -> None:
             raise MalformedError(str(error)) from error
 
 
-def built_dirty(provenance: bytes | None) -> bool:
-    """Whether kiln's tree, or the user's own flake, had changes that no commit holds."""
-    source = decode(provenance, PROVENANCE) if provenance else {}
+def source(provenance: bytes | None, place: str) -> Json:
+    """The `revision` of kiln's tree, whether it was `dirty`, and the same of the user's own `flake`."""
+    found = decode(provenance, f"{place}: {PROVENANCE}") if provenance else {}
     for key in ("predicate", "buildDefinition", "externalParameters", "source"):
-        source = inner if isinstance(inner := source.get(key), dict) else {}
-    return any(isinstance(tree, dict) and tree.get("dirty") for tree in (source, source.get("flake")))
+        found = inner if isinstance(inner := found.get(key), dict) else {}
+    return found

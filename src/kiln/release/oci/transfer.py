@@ -37,7 +37,8 @@ def send(image: Image, registry: Registry, *, tag: str = "", key: str | None = N
     note(f"verifying {image.name}")
     if not verify(image).has_record:
         note(f"{image.name} has no record, so only its blobs were checked")
-    if attachments.built_dirty(image.attachment(attachments.PROVENANCE)):
+    source = attachments.source(image.attachment(attachments.PROVENANCE), image.name)
+    if any(isinstance(tree, dict) and tree.get("dirty") for tree in (source, source.get("flake"))):
         note(f"warning: {image.name} was built from a dirty tree, so no commit can rebuild it")
     if not readable and image.attached:
         # Some registries deny all reads of a repository that does not exist yet. A write creates it.

@@ -8,11 +8,11 @@ from pathlib import Path
 from kiln.deploy.waiting import ServerFailure
 from kiln.errors import KilnError
 from kiln.gate.plan.model import Plan
-from kiln.gate.progress import say
 from kiln.gate.run.launchers.base import QUERY_TIMEOUT_S, TRACES, Launcher
 from kiln.gate.run.shell import Shell, ending
 from kiln.gate.side import CANDIDATE, Side
 from kiln.system.programs import Finished
+from kiln.system.progress import say
 
 # Meant for the server, these would also steer the shell, ssh or kubectl that starts it.
 _STEERING = re.compile(r"PATH|HOME|ENV|IFS|(LD|PYTHON|KILN|KUBE|DOCKER|SSH)\w*|(?i:\w+_proxy)")
