@@ -25,6 +25,7 @@ def build(spec, out):
 
 
 def test_cutedsls_own_export_follows_the_cpu_and_kilns_does_not(built, tmp_path):
+    """This machine's CPU has AVX, and the emulated one has not."""
     root = built("default", "baseTree")
     site = root / SITE_PACKAGES.lstrip("/")
     packages = [places.flake() / "src", site / "nvidia_cutlass_dsl/dsl_packages"]
@@ -32,16 +33,14 @@ def test_cutedsls_own_export_follows_the_cpu_and_kilns_does_not(built, tmp_path)
         "PYTHONPATH": ":".join(map(str, packages)),
         "PYTHONDONTWRITEBYTECODE": "1",
         "CUTE_DSL_ARCH": "sm_90a",
+        "HOME": str(tmp_path),
+        "USER": "kiln",
     }
     python = [root / "usr/lib64/ld-linux-x86-64.so.2", "--library-path", f"{root}/usr/lib64:{root}/usr/lib"]
     python += [root / "usr/bin/python3", Path(__file__).with_name("export_small_kernel.py")]
     hashes = [
-        subprocess.check_output(
-            [other_cpu.qemu(), "-cpu", cpu, *python],
-            cwd=tmp_path,
-            env=env | {"HOME": str(tmp_path), "USER": "kiln"},
-        ).split()
-        for cpu in ("Nehalem", "EPYC-Milan")
+        subprocess.check_output([*emulator, *python], cwd=tmp_path, env=env).split()
+        for emulator in ([], [other_cpu.qemu(), "-cpu", other_cpu.CPU])
     ]
     own, kilns = map(set, zip(*hashes, strict=True))
     assert (len(own), len(kilns)) == (2, 1)

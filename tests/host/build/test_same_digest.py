@@ -98,7 +98,7 @@ def test_an_empty_store_gets_it_from_a_binary_cache_with_no_index(flake, image, 
         subprocess.run(["chmod", "-R", "u+w", store])
 
 
-@pytest.mark.parametrize("name", ["system", "layer-transformers", "layer-patches", "kiln-image-default"])
+@pytest.mark.parametrize("name", ["system", "layer-media", "layer-patches", "kiln-image-default"])
 def test_one_step_of_each_kind_rebuilds_the_same(flake, image, name):
     """`kiln reproduce` does this for every step, which takes too long for each commit."""
     image()

@@ -21,7 +21,11 @@ KIT_STEPS = """
     test -s kit/monitoring/rules.yml
     kiln weights "$MODEL" > sums
     kiln pin prod A.tar --model small --weights sums
+    kept=$(kiln import A.tar)
+    mv A.tar away.tar  # so the image is loaded from the site's own copy
     kiln deploy prod
+    mv away.tar A.tar
+    rm "$kept"
     kiln policy prod --gates replay
     echo '{"prompt": "Hi", "max_tokens": 2}' > calls.jsonl
     echo "server = { url = '$TRIAL', vllm = false }\nreplay.calls = 'calls.jsonl'" > plan.toml

@@ -26,6 +26,8 @@ def relay(registry, intercept):
                 # crane tries TLS first, and a handshake has no line ending to wait for.
                 if self.rfile.peek(1)[:1].isalpha():
                     super().handle()
+                else:  # as a registry answers; after a bare close, crane waits before it tries plain HTTP
+                    self.wfile.write(b"HTTP/1.1 400 Bad Request\r\n\r\n")
 
         def forward(self):
             body = _body(self)
