@@ -124,7 +124,7 @@ def test_steps_say_how_far_a_job_has_come(capsys):
 def test_a_terminal_that_has_hung_up_stops_no_work(monkeypatch):
     window, terminal = os.openpty()
     os.close(window)
-    with open(terminal, "wb", buffering=0) as raw:
+    with io.FileIO(terminal, "w") as raw:
         monkeypatch.setattr(sys, "stderr", io.TextIOWrapper(raw, write_through=True))
         with pytest.raises(OSError, match="Input/output error"):
             sys.stderr.write("lost")
