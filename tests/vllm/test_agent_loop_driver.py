@@ -142,7 +142,8 @@ def test_a_trace_has_its_lengths_and_its_replies_as_a_chat_and_as_token_numbers(
         next(at for at, (old, new) in enumerate(zip(last + reply, prompt, strict=False)) if old != new)
         for last, prompt in pairwise(chats)
     ]
-    assert cached[0] == 4000 + 50 and 3190 < cached[1] <= 3200 and 3950 < cached[2] < 4000
+    # A random word may happen to be the one that it replaces.
+    assert cached == pytest.approx([4000 + 50, 3200, 3980], abs=5) and cached[0] == 4000 + 50
     assert prompts(form=importlib.import_module("decode.numbers").as_numbers(player.api, "glm")) == chats
 
 

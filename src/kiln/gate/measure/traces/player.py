@@ -4,6 +4,7 @@ import json
 import math
 import random
 import time
+import uuid
 from collections.abc import Callable
 from typing import NamedTuple, TypedDict, cast
 
@@ -43,6 +44,8 @@ class Player:
     def __init__(self, api: Api, model: str, agents: list[Agent]) -> None:
         self.api, self.model, self.agents = api, model, agents
         self.costs = self._costs()
+        # Each player has its own words, since a server's cache may outlive the server.
+        self._salt = uuid.uuid4().hex
 
     def _costs(self) -> Costs:
         """By the server's own counts, so that any template and tokenizer give the traces' lengths."""
@@ -61,8 +64,8 @@ class Player:
         return Costs(round(one - word), round(count(WORDS[0], WORDS[0]) - one - word), word)
 
     def _history(self, number: int) -> History:
-        """The same in every run."""
-        history, draw, reply = History(self.costs), random.Random(f"history {number}"), Reply()
+        """The same in each of this player's runs."""
+        history, draw, reply = History(self.costs), random.Random(f"{self._salt} {number}"), Reply()
         for turn in self.agents[number].past:
             history.advance(turn, reply, self._filler(draw, turn))
             reply = self._made_up(draw, turn)
@@ -95,7 +98,7 @@ class Player:
         # Before the clock starts, since one thread's work holds up the others'.
         prepared = []
         for number, agent in enumerate(self.agents):
-            history, draw = self._history(number), random.Random(f"{seed} {number}")
+            history, draw = self._history(number), random.Random(f"{self._salt} {seed} {number}")
             form.fields(history.parts)
             fillers = [self._filler(draw, turn) for turn in agent.turns]
             prepared.append((history, self._made_up(draw, agent.past[-1]), fillers))
