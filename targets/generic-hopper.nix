@@ -9,6 +9,7 @@
   features = [ "marlin-sm90" "offline-experts" ];
   port.features = [
     "api-key"
+    "block-hash-cache"
     "chosen-logprobs"
     "engine-health"
     "exact-router"
@@ -16,8 +17,10 @@
     "refuse-while-stopping"
     "request-bodies"
     "request-errors"
+    "responses-items"
     "standby"
     "stop-after-thinking"
+    "token-cache"
   ];
 
   log."marlin-moe-sm90 --moe-backend=marlin" = "Using Marlin compiled for sm_90";

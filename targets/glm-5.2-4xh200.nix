@@ -56,6 +56,7 @@
   port.features = [
     "allreduce-fusion"
     "api-key"
+    "block-hash-cache"
     "checkpoints"
     "chosen-logprobs"
     "engine-health"
@@ -69,10 +70,12 @@
     "refuse-while-stopping"
     "request-bodies"
     "request-errors"
+    "responses-items"
     "sharded-sampling"
     "standby"
     "stop-after-thinking"
     "thinking-budget"
+    "token-cache"
     "tool-calls"
     "unsplit-attention"
   ];

@@ -35,7 +35,8 @@ class Server:
                 if body is None:
                     connection.request("GET", path)
                 else:
-                    connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
+                    data = body if isinstance(body, bytes) else json.dumps(body)
+                    connection.request("POST", path, data, {"Content-Type": "application/json"})
                 yield connection
         except (OSError, http.client.HTTPException) as error:
             raise BenchmarkError(f"{self.name}: no answer from {self.address.geturl()}: {error}") from None

@@ -27,7 +27,13 @@ TAKEN = {
         "set_current_vllm_config(vllm_config, check_compile=, prefix=)",
     ],
     "vllm.entrypoints.anthropic.protocol": ["translate_error_type(status_code)"],
-    "vllm.entrypoints.anthropic.serving": ["AnthropicServingMessages.messages_full_converter(generator)"],
+    "vllm.entrypoints.anthropic.serving": [
+        "AnthropicServingMessages.messages_full_converter(generator)",
+        (
+            "AnthropicServingMessages.render_chat_request(request, tok_params=, "
+            "enforce_max_tokenize_tokens=, *, skip_mm_cache=)"
+        ),
+    ],
     "vllm.entrypoints.generate.base.protocol": [
         "DeltaFunctionCall",
         "DeltaMessage",
@@ -232,6 +238,8 @@ TAKEN = {
     ],
     "vllm.models.deepseek_v32.nvidia.mtp": ["DeepseekV32MTP.__init__(*, vllm_config, prefix=)"],
     "vllm.parser.abstract_parser": [
+        "DelegatingParser._apply_structural_tag(request)",
+        "DelegatingParser.tool_strict_level",
         "DelegatingParser.parse(model_output, request, enable_auto_tools=, model_output_token_ids=)",
         "DelegatingParser.parse_delta(delta_text, delta_token_ids, request, prompt_token_ids=, *, finished)",
     ],
@@ -245,6 +253,12 @@ TAKEN = {
     "vllm.renderers.chat_utils": ["make_tool_call_id(id_type=, func_name=, idx=)"],
     "vllm.renderers.hf": [
         "HfRenderer._prepare_tokenizer(tokenizer)",
+        "HfRenderer.validate_token_ids(token_ids, *, parameter=)",
+        "HfRenderer._tokenize_prompt(prompt, params)",
+        (
+            "HfRenderer.render_chat_async(conversations, chat_params, tok_params=, *, prompt_extras=, "
+            "skip_mm_cache=)"
+        ),
         "HfRenderer.render_messages(messages, params)",
         "HfRenderer.render_messages_async(messages, params)",
         (
@@ -262,8 +276,17 @@ TAKEN = {
             "prompt_token_ids)"
         ),
     ],
+    "vllm.renderers.params": [
+        "TokenizeParams.add_special_tokens",
+        "TokenizeParams.return_token_offsets",
+        "TokenizeParams._truncation_slice(tokenizer, length)",
+    ],
     "vllm.renderers.registry": ["RENDERER_REGISTRY"],
-    "vllm.sampling_params": ["RequestOutputKind.DELTA", "SamplingParams.all_stop_token_ids"],
+    "vllm.sampling_params": [
+        "RequestOutputKind.DELTA",
+        "SamplingParams.all_stop_token_ids",
+        "StructuredOutputsParams._backend",
+    ],
     "vllm.tokenizers": ["TokenizerLike", "cached_tokenizer_from_config(model_config, **kwargs)"],
     "vllm.tool_parsers.utils": ["Tool", "iter_response_function_tool_info(tool)"],
     "vllm.transformers_utils.config": [
@@ -288,6 +311,9 @@ TAKEN = {
     "vllm.v1.attention.backends.registry": [
         "AttentionBackendEnum.FLASH_ATTN_MLA_SPARSE",
         "register_backend(backend, class_path=, is_mamba=)",
+    ],
+    "vllm.v1.core.kv_cache_utils": [
+        "get_request_block_hasher(hash_block_size, caching_hash_fn, num_hash_lookahead_tokens=)"
     ],
     "vllm.v1.core.sched.scheduler": [
         "Scheduler.schedule(throttle_prefills=)",
@@ -322,6 +348,7 @@ TAKEN = {
             "lora_request=, tokenization_kwargs=, trace_headers=, priority=, data_parallel_rank=, "
             "resumable=, session_id=, kv_hints=)"
         ),
+        "InputProcessor._validate_model_inputs(encoder_input, decoder_input)",
         "InputProcessor._validate_params(params, supported_tasks)",
         "InputProcessor.generation_config_fields",
     ],
@@ -342,6 +369,7 @@ TAKEN = {
         "StatLoggerBase.log_engine_initialized()",
     ],
     "vllm.v1.serial_utils": ["MsgpackDecoder.decode(bufs)", "MsgpackEncoder.encode(obj)"],
+    "vllm.v1.token_buffer": ["token_slice(tokens, start, stop)"],
     "vllm.v1.worker.gpu.spec_decode.mtp.speculator": [
         "MTPSpeculator.load_draft_model(target_model, target_attn_layer_names)",
         (

@@ -67,3 +67,19 @@ def test_half_a_character_is_replaced_and_whole_ones_stay(server):
     response = server.client.post("/v1/completions", content=b"\xef\xbb\xbf" + body, headers=JSON)
     assert response.status_code == 200
     assert server.engine.prompt["prompt"] == "\N{FIRE} é cut \ufffd, \ufffd"
+
+
+@pytest.mark.parametrize("half", ["\ud83d", "\ude00", "\ud83d\ud83d"])
+def test_half_a_pair_is_replaced_in_a_body_that_is_otherwise_clean(server, half):
+    for path, body in (("/v1/completions", "prompt"), (CHAT, "messages")):
+        value = [{"role": "user", "content": f"a{half}b"}] if path == CHAT else f"a{half}b"
+        assert server.client.post(path, content=json.dumps({body: value}), headers=JSON).status_code == 200
+        assert "a" + "\ufffd" * len(half) + "b" in server.engine.prompt["prompt"]
+
+
+@pytest.mark.parametrize("number", [2**64 + 1, -(10**30), 0.1, 1e22, 1.0, -0.0, 5e-324, float("inf")])
+def test_a_number_reaches_the_model_as_it_was_written(server, number):
+    tools = [{"type": "function", "function": {"name": "go", "parameters": {"default": number}}}]
+    body = json.dumps({"messages": [{"role": "user", "content": "hi"}], "tools": tools})
+    assert server.client.post(CHAT, content=body, headers=JSON).status_code == 200
+    assert json.dumps({"default": number}) in server.engine.prompt["prompt"]

@@ -24,9 +24,13 @@ class Marker:
         special = [each for each in tokenizer.added_tokens_decoder.values() if each.special]
         names = {each.content for each in special if len(each.content) > 1}
         # A template may join two parts of a message, so a name's start at the end of one is broken too.
-        self._starts = {name[:length] for name in names for length in range(1, len(name))}
-        self._breakable = re.compile("|".join(map(re.escape, names)) or "(?!)")
-        self._longest = max(map(len, names), default=0)
+        starts = {name[:length] for name in names for length in range(1, len(name))}
+        self._starts_by_end = {end: tuple(each for each in starts if each[-1] == end) for *_, end in starts}
+        # A search for a pattern that begins with one fixed character is many times as fast.
+        self._first_characters = {
+            first: re.compile(f"{re.escape(first)}(?={_any_rest(names, first)})")
+            for first, *_ in sorted(names)
+        }
         backend = getattr(tokenizer, "backend_tokenizer", None)
         can_delete = hasattr(backend, "normalizer") and not any(each.normalized for each in special)
         self._mark = _MARK if can_delete else _KEPT_MARK
@@ -42,12 +46,21 @@ class Marker:
 
     def _marked(self, text: str) -> str:
         # A call's arguments are JSON within JSON, so their surrogates appear only here.
-        text = text if text.isascii() else _SURROGATE.sub("\ufffd", text)
-        text = self._breakable.sub(lambda name: name[0][0] + self._mark + name[0][1:], text)
-        end = len(text.rstrip())
-        if any(text[start:end] in self._starts for start in range(max(end - self._longest, 0), end)):
-            return text[:end] + self._mark + text[end:]
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            text = _SURROGATE.sub("\ufffd", text)
+        for first, of_a_name in self._first_characters.items():
+            if first in text:
+                text = of_a_name.sub(lambda found: found[0] + self._mark, text)
+        words = text.rstrip()
+        if words.endswith(self._starts_by_end.get(words[-1:], ())):
+            return words + self._mark + text[len(words) :]
         return text
+
+
+def _any_rest(names: set[str], first: str) -> str:
+    return "|".join(re.escape(name[1:]) for name in names if name[0] == first)
 
 
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:

@@ -29,9 +29,9 @@ def check_size(size: int, mib: int) -> None:
         )
 
 
-def is_shallow(text: str) -> bool:
+def is_shallow(body: bytes) -> bool:
     """Whether this JSON has too few brackets to be past either limit of `check_shape`."""
-    return text.count("[") + text.count("{") <= DEPTH
+    return body.count(b"[") + body.count(b"{") <= DEPTH
 
 
 def check_shape(body: dict[str, Any]) -> None:

@@ -2,12 +2,12 @@
 
 import asyncio
 import json
-import re
 import traceback
 from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
 
+import msgspec
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
@@ -17,7 +17,6 @@ from kiln_vllm.features.request_bodies.limits import Refused
 from kiln_vllm.upstream import get_route_path, translate_error_type
 
 _LINGER_SECONDS = 5
-_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def add_to(app: Any, model_config: Any) -> None:
@@ -71,22 +70,30 @@ class Bodies:
         return bytes(body)
 
     def _mended(self, body: bytes, path: str) -> bytes:
+        """This runs in the event loop, so it uses the fastest reader that takes the body."""
+        with suppress(msgspec.DecodeError, ValueError, RecursionError):
+            if path == "/v1/completions" and limits.is_shallow(body) and body.isascii():
+                # A raw prompt has nothing to mend, so its token numbers are only passed over.
+                msgspec.json.decode(body, type=dict[str, msgspec.Raw])
+                return body
+            return msgspec.json.encode(self._mend(msgspec.json.decode(body), path))
+        # Python's own reader also takes half of a surrogate pair, and NaN.
         try:
-            data = json.loads(text := body.decode("utf-8-sig", "replace"))
+            data = json.loads(body.decode("utf-8-sig", "replace"))
         except RecursionError:
             raise Refused(f"In the body, {limits.TOO_DEEP}.") from None
         except ValueError as error:
             raise Refused(f"The body is not JSON: {error}.") from None
-        if not isinstance(data, dict):
-            raise Refused("The body must be a JSON object.")
-        # Walking and writing a raw prompt of 100,000 token numbers would hold up every stream.
-        if path == "/v1/completions" and limits.is_shallow(text) and not _SURROGATE.search(text):
-            return text.encode()
-        limits.check_shape(data)
-        history.mend(data, path, self._reads_media)
-        text = json.dumps(data, ensure_ascii=False)
+        text = json.dumps(self._mend(data, path), ensure_ascii=False)
         # Half of a surrogate pair becomes U+FFFD, as half of a UTF-8 character has.
         return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()
+
+    def _mend(self, data: Any, path: str) -> dict[str, Any]:
+        if not isinstance(data, dict):
+            raise Refused("The body must be a JSON object.")
+        limits.check_shape(data)
+        history.mend(data, path, self._reads_media)
+        return data
 
 
 async def _refuse(refusal: Refused, receive: Any, send: Any) -> None:

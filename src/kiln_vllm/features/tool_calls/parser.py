@@ -8,6 +8,7 @@ from kiln_vllm.features.tool_calls import grammar
 from kiln_vllm.features.tool_calls.events import Event
 from kiln_vllm.features.tool_calls.markup import CALL_END, THINK, Ending
 from kiln_vllm.features.tool_calls.scanner import Scanner
+from kiln_vllm.plugin.salted_cache import SaltedCache
 from kiln_vllm.upstream import (
     GLM_TURN_BOUNDARIES,
     ChatCompletionRequest,
@@ -18,6 +19,7 @@ from kiln_vllm.upstream import (
     DeltaToolCall,
     FunctionCall,
     ResponsesRequest,
+    StructuredOutputsParams,
     TokenizerLike,
     Tool,
     iter_response_function_tool_info,
@@ -26,6 +28,7 @@ from kiln_vllm.upstream import (
 )
 
 _NAMES = ("glm45", "glm47")
+_GRAMMARS = SaltedCache[str](mib=32)
 
 
 def parser_for(tool_parser: str | None, reasoning_parser: str | None) -> type:
@@ -57,10 +60,19 @@ class GlmParser(DelegatingParser):
         self._prompt_ends_thinking = self.is_reasoning_end(prompt_token_ids)
 
     def _apply_structural_tag(self, request: ChatCompletionRequest | ResponsesRequest) -> Any:
+        """An agent sends the same tools on each turn, so their grammar is kept."""
         clients_own = request.extract_structured_outputs()
+        asked = request.model_dump(include={"tools", "tool_choice", "parallel_tool_calls"})
+        key = repr((type(request), self.tool_strict_level, asked))
+        if clients_own is None and (tag := _GRAMMARS.get(request.cache_salt, key)):
+            request.structured_outputs = StructuredOutputsParams(structural_tag=tag)
+            setattr(request, "text" if isinstance(request, ResponsesRequest) else "response_format", None)
+            return request
         request = super()._apply_structural_tag(request)
         if (outputs := request.extract_structured_outputs()) != clients_own:
             outputs.structural_tag = grammar.loosen(outputs.structural_tag)
+            if clients_own is None and not hasattr(request, "kiln_only_counts"):
+                _GRAMMARS.put(request.cache_salt, key, outputs.structural_tag)
         return request
 
     def parse(

@@ -40,6 +40,12 @@ class Chat(OpenAIServingChat):
 
 
 class Messages(AnthropicServingMessages):
+    async def render_chat_request(self, request: Any, *args: Any, **options: Any) -> Any:
+        """A request to count tokens has no field for its client's salt, so its grammar must not be kept."""
+        if options.get("skip_mm_cache"):
+            request.kiln_only_counts = True
+        return await super().render_chat_request(request, *args, **options)
+
     def messages_full_converter(self, generator: Any) -> Any:
         """A call that was cut off has no object to give as its `input`, so it is left out."""
         [choice] = generator.choices
