@@ -6,6 +6,7 @@ import shutil
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 
 from kiln.build import places
@@ -19,7 +20,9 @@ from kiln.system.text import duration
 _CHECKS = "checks.x86_64-linux"
 _NEED_NO_IMAGE = ("lint", "types", "unit")
 _HOST = ("tests/host", "tests/gpu")
-# A file's tests stay on one worker, since they share its fixtures. The shortest files come last.
+# Checkouts, kits and unpacked trees would otherwise pile up until the run ends.
+_DROP_FILES = "--override-ini=tmp_path_retention_policy=failed"
+# A file's tests stay on one worker, since they share its fixtures.
 _TWO_WORKERS = ("--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder")
 _NO_TESTS = 5  # pytest's status
 
@@ -53,14 +56,20 @@ def _registry() -> Path:
     return folder / "usr/bin"
 
 
-def host_tests(arguments: Sequence[str]) -> bool:
-    """Whether any test ran."""
+@cache
+def _host_tools() -> tuple[Path, dict[str, str]]:
+    """The tests' Python and their environment, once all that they need is installed."""
     podman.install("slirp4netns", "openssl", "git")
     for program, package in {"ssh": "openssh-client", "ip": "iproute2", "systemctl": "systemd"}.items():
         if not shutil.which(program):
             apt.install(package, elsewhere=f"the tests need {program}; install it")
-    env = {**os.environ, "PATH": f"{os.environ['PATH']}:{_registry()}"}
-    pytest = [str(venv.python("tests")), "-m", "pytest", "--durations=10", *(arguments or _HOST)]
+    return venv.python("tests"), {**os.environ, "PATH": f"{os.environ['PATH']}:{_registry()}"}
+
+
+def host_tests(arguments: Sequence[str]) -> bool:
+    """Whether any test ran."""
+    python, env = _host_tools()
+    pytest = [str(python), "-m", "pytest", "--durations=10", _DROP_FILES, *(arguments or _HOST)]
     done = programs.run(pytest, cwd=places.flake(), env=env, timeout=None, stdin="inherit", output="shown")
     if done.status not in (0, _NO_TESTS):
         raise KilnError("host tests failed")
@@ -70,10 +79,12 @@ def host_tests(arguments: Sequence[str]) -> bool:
 def _whole(flake: Flake) -> None:
     """The host tests wait on servers much of the time, so the sandboxed checks run beside them."""
     start = time.time()
-    flake.set_up()
-    flake.realise([flake.derivation("default")])
-    say(f"the image is built, after {duration(time.time() - start)}")
     with ThreadPoolExecutor(1) as beside:
+        installing = beside.submit(_host_tools)  # while the pins download, which leaves the cores idle
+        flake.set_up()
+        installing.result()
+        flake.realise([flake.derivation("default")])
+        say(f"the image is built, after {duration(time.time() - start)}")
         sandboxed = beside.submit(_flake_check, flake)
         failures = []
         # Those that copy the image end before podman takes as much disk again.

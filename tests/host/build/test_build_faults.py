@@ -16,9 +16,14 @@ from tests.host.build.checkout import Checkout
 PATCH = "patches/allreduce-fusion-ceiling.patch"
 
 
-@pytest.fixture
-def checkout(flake, image, tmp_path):
+@pytest.fixture(scope="module", autouse=True)
+def nothing_left_to_fetch(flake, image):
+    flake.set_up()
     image()
+
+
+@pytest.fixture
+def checkout(flake, tmp_path):
     return Checkout(flake, tmp_path / "checkout")
 
 

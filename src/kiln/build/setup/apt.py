@@ -3,12 +3,16 @@
 import os
 import shlex
 import shutil
+from functools import cache
 from pathlib import Path
 
 from kiln.build import places
 from kiln.errors import KilnError
 from kiln.system import files, locks, programs
 from kiln.system.progress import say
+
+_OPTIONS = ["-qq", "-oDpkg::Use-Pty=0", "-oDPkg::Lock::Timeout=120"]
+_APT_GET = ["env", "DEBIAN_FRONTEND=noninteractive", "apt-get", *_OPTIONS]
 
 
 def as_root(*command: str) -> None:
@@ -19,22 +23,19 @@ def as_root(*command: str) -> None:
         raise KilnError(f"`{shlex.join(command)}` failed; mend the cause shown above and run kiln again")
 
 
+@cache
+def _update() -> None:
+    try:
+        as_root(*_APT_GET, "update")
+    except KilnError:
+        say("apt-get update failed; trying with the package lists at hand")
+
+
 def _apt_get(elsewhere: str) -> list[str]:
     if not shutil.which("apt-get"):
         raise KilnError(elsewhere)
-    command = [
-        "env",
-        "DEBIAN_FRONTEND=noninteractive",
-        "apt-get",
-        "-qq",
-        "-oDpkg::Use-Pty=0",
-        "-oDPkg::Lock::Timeout=120",
-    ]
-    try:
-        as_root(*command, "update")
-    except KilnError:
-        say("apt-get update failed; trying with the package lists at hand")
-    return command
+    _update()
+    return _APT_GET
 
 
 def install(*packages: str, elsewhere: str) -> None:
