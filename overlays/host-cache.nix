@@ -1,4 +1,4 @@
-# Control, with a copy of the KV cache in 128 GiB of host memory. The container needs 144 GiB of /dev/shm.
+# Control, with vLLM's own host cache of 128 GiB, which needs 144 GiB of /dev/shm. Default sizes one itself.
 final: prev: {
   serve = prev.serve // {
     # In GiB. It holds what the GPUs hold too, so it helps only as far as it is the larger.

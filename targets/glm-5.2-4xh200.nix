@@ -65,6 +65,7 @@
     "fast-start"
     "glm-template"
     "glm4-local-argmax"
+    "host-cache"
     "plain-text"
     "pruned-experts"
     "refuse-while-stopping"
@@ -92,6 +93,8 @@
     "prefill-moe"
     "sparse-decode"
   ];
+  # Ten agents' histories overflow the GPUs. The entry point sizes the host cache, and says what it chose.
+  tuned.env = { KILN_HOST_CACHE = "1"; KILN_HISTORY_STORE = "1"; };
   tuned.args.compilation-config = {
     # A step that holds a short prompt replays graphs too, all but its indexers. Wider ones would cost context.
     cudagraph_mode = "FULL_AND_PIECEWISE";

@@ -364,6 +364,32 @@ TAKEN = {
         "OutputProcessorOutput.request_outputs",
         "OutputProcessorOutput.reqs_to_abort",
     ],
+    "vllm.v1.kv_offload.base": ["LookupResult.HIT", "LookupResult.MISS", "Medium.STORAGE"],
+    "vllm.v1.kv_offload.cpu": ["shared_offload_region.SHM_PATH"],
+    "vllm.v1.kv_offload.tiering.base": [
+        "JobResult.successful_keys",
+        (
+            "SecondaryTierManager.__init__(offloading_spec, parent_ctx, tier_type, backpressure_detector=, "
+            "access_mode=)"
+        ),
+        "SecondaryTierManager.drain_jobs()",
+        "SecondaryTierManager.get_finished_jobs()",
+        "SecondaryTierManager.lookup(key, req_context)",
+        "SecondaryTierManager.on_request_finished(req_context)",
+        "SecondaryTierManager.on_schedule_end(context)",
+        "SecondaryTierManager.shutdown()",
+        "SecondaryTierManager.submit_load(job_metadata)",
+        "SecondaryTierManager.submit_store(job_metadata)",
+        "SecondaryTierManager.block_size_bytes",
+        "SecondaryTierManager._primary_kv_view",
+    ],
+    "vllm.v1.kv_offload.tiering.spec": [
+        "TieringOffloadingSpec.__init__(config)",
+        "TieringOffloadingSpec.create_worker(kv_caches)",
+        "TieringOffloadingSpec.get_manager()",
+        "TieringOffloadingSpec.extra_config_keys",
+        "TieringOffloadingSpec.num_chunks",
+    ],
     "vllm.v1.metrics.loggers": [
         "StatLoggerBase.__init__(vllm_config, engine_index=)",
         "StatLoggerBase.log_engine_initialized()",

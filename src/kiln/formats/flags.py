@@ -67,12 +67,16 @@ class Flags:
 
     @property
     def offloaded_gib(self) -> int:
-        """How much of /dev/shm a copy of the KV cache takes, rounded up."""
+        return math.ceil(self.offloaded_bytes / 2**30)
+
+    @property
+    def offloaded_bytes(self) -> int:
+        """How much host memory the flags give to a copy of the KV cache."""
         size = self.get("kv-offloading-size")
         if size is None or self.get("kv-offloading-backend", "native") != "native":
             return 0
         try:
-            return max(math.ceil(float(str(size))), 0)
+            return max(math.ceil(float(str(size)) * 2**30), 0)
         except (ValueError, OverflowError):
             raise UsageError(f"--kv-offloading-size takes a number of GiB, not {size!r}") from None
 

@@ -21,7 +21,7 @@ from kiln_vllm import facts
 from kiln_vllm.checkpoint.serving import Serving
 from kiln_vllm.doctor import features, hardware, libraries, marlin, model, report, storage, toolchain
 from kiln_vllm.doctor.finding import Finding
-from kiln_vllm.entrypoint import arguments, compat, serve
+from kiln_vllm.entrypoint import arguments, compat, host_cache, serve
 
 _OWN_RECORD = facts.FOLDER / "gpu-code.json"
 # For a target that names no one GPU, on a machine that has none.
@@ -95,6 +95,8 @@ def _findings(
     if asked.model:
         gpu_bytes = hardware.memory() or image.target.memory or _H200_BYTES
         yield "model", model.check(asked.model, Serving(asked, image.marlin_types), environ, gpu_bytes)
+        if host_cache.is_asked_for(image, environ):
+            yield "host-cache", storage.check_host_cache(asked, environ)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

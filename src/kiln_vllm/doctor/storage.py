@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from kiln.errors import KilnError
+from kiln.formats.flags import Flags
 from kiln_vllm.doctor.finding import Finding
-from kiln_vllm.entrypoint import caches
+from kiln_vllm.entrypoint import caches, host_cache
 from kiln_vllm.environment import CACHE, cache_environment, cache_key
 
 _GIB = 1 << 30
@@ -28,6 +29,16 @@ def check_shared_memory(folder: Path = Path("/dev/shm")) -> Finding:
     if free < _GIB:
         return Finding("fail", f"{folder} has {free >> 20} MiB free, and should have 1 GiB or more", mend)
     return Finding("ok", f"{folder} has {free / _GIB:.1f} GiB free")
+
+
+def check_host_cache(asked: Flags, environ: Mapping[str, str]) -> Finding:
+    try:
+        choice = host_cache.choose(asked, environ)
+    except KilnError as error:
+        return Finding("fail", str(error), "Leave the flag out, and the server chooses a size.")
+    if choice.is_short:
+        return Finding("warn", choice.detail, "With more memory, fewer histories are computed again.")
+    return Finding("ok", choice.detail)
 
 
 def check_caches(image_id: str, environ: Mapping[str, str]) -> Finding:

@@ -20,6 +20,7 @@ from kiln_vllm.entrypoint import (
     caches,
     compat,
     damage,
+    host_cache,
     invocation,
     listening,
     quick_start,
@@ -29,7 +30,7 @@ from kiln_vllm.environment import LIBRARY_FOLDERS, cache_key, image_environment
 from kiln_vllm.plugin import reports
 
 # Features read these, some only after the weights have loaded.
-_NUMBERS = ("KILN_ENGINE_STALL_SECONDS", "KILN_MAX_BODY_MIB")
+_NUMBERS = ("KILN_ENGINE_STALL_SECONDS", "KILN_MAX_BODY_MIB", *host_cache.NUMBERS)
 
 
 def environment(image: facts.Facts, given: Mapping[str, str]) -> dict[str, str]:
@@ -85,6 +86,7 @@ def notes(model: str | None, environ: Mapping[str, str]) -> list[str]:
 
 def unread_switches(image: facts.Facts, environ: Mapping[str, str]) -> list[str]:
     known = {strict.SWITCH, SKIP, *_NUMBERS, *(feature["switch"] for feature in image.features)}
+    known.update(host_cache.switches(image))
     on = {
         name for name, value in environ.items() if value == "1" and name.startswith(("KILN_", "VLLM_GLM52_"))
     }
@@ -100,11 +102,11 @@ def _server_command(image: facts.Facts, asked: Flags, environ: Mapping[str, str]
     caches.prepare(image.image_id, environ)
     for folder in damage.remove(environ):
         _say(f"removed {folder}, a cached kernel that was not whole")
-    caches.require_shared_memory(asked.offloaded_gib)
     if asked.model:
         require_servable(asked.model, Serving(asked, image.marlin_types), environ)
+    asked, chosen = host_cache.arrange(image, asked, environ)
     _say(f"arm {image.arm}, cache key {cache_key(image.image_id)}, target {image.target.name}")
-    for line in [*notes(asked.model, environ), *unread_switches(image, environ)]:
+    for line in [*chosen, *notes(asked.model, environ), *unread_switches(image, environ)]:
         _say(line)
     return ["vllm", "serve", *arguments.words(listening.on_both_families(asked))]
 

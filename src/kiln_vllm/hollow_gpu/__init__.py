@@ -66,6 +66,8 @@ def environment(folder: Path, gpus: int) -> dict[str, str]:
         _build(library)
     return {
         "HOLLOW_GPUS": str(gpus),
+        # Unlike these GPUs' memory, all of the host cache is really taken.
+        "KILN_HOST_CACHE_TOKENS": "32768",
         "LD_LIBRARY_PATH": ":".join([str(folder), *LIBRARY_FOLDERS]),
         **dict.fromkeys(["LD_PRELOAD", "CUTE_DSL_LIBS", "VLLM_NCCL_SO_PATH"], str(library)),
     }

@@ -124,7 +124,8 @@ def serve(
         "--host=127.0.0.1",
         f"--port={port}",
     ]
-    environ = {**os.environ, **env}
+    # A check must compute what it checks, and may run beside other servers on the same volume and memory.
+    environ = {**os.environ, "KILN_HISTORY_STORE": "0", "KILN_HOST_CACHE_TOKENS": "32768", **env}
     environ.pop("VLLM_API_KEY", None)
     with (
         log_path.open("wb") as log,

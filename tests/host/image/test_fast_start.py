@@ -39,7 +39,7 @@ def on_hollow_gpus(run_in_image, tmp_path):
 
 def test_four_ranks_start_from_an_empty_cache_and_serve_with_no_compiler(on_hollow_gpus, tmp_path):
     """A vLLM or a patch that needs another kernel fails this, with that kernel's name."""
-    command = ["kiln-list-kernels", "/out/list.json", "MODEL"]
+    command = ["kiln-list-kernels", "/out/list.json", "MODEL", "--kv-offloading-size=0.1"]
     done = on_hollow_gpus(4, *command, env=["KILN_STRICT_KERNELS=1"])
     in_use, *_ = done.stdout.split()
     assert int(in_use) > 100

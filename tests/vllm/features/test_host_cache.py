@@ -1,8 +1,10 @@
-"""The host-cache arm: vLLM's engine, scheduler and connector, on four ranks with GLM's own kinds of cache."""
+"""The host cache and the history store: vLLM's engine, scheduler and connector, on four ranks' caches."""
 
 import os
 import random
 import re
+import shutil
+import threading
 from collections import Counter
 from types import SimpleNamespace
 from unittest import mock
@@ -11,8 +13,13 @@ import pytest
 from vllm.v1.kv_offload.cpu import shared_offload_region
 from vllm.v1.kv_offload.cpu.platforms import cuda
 
+from kiln.formats import flags
+from kiln_vllm.entrypoint import host_cache, host_memory
+from kiln_vllm.facts import Facts
+from kiln_vllm.features.host_cache import tier
+from kiln_vllm.histories import settings, store, writer
 from tests.vllm.support import stamping_engine, stamping_ranks
-from tests.vllm.support.glm_in_vllm import engine_config
+from tests.vllm.support.glm_in_vllm import PROFILES, engine_config
 
 LAYERS, BLOCK, RANKS = 8, 64, 4
 # Three histories of six blocks, where the GPUs hold twelve.
@@ -31,15 +38,48 @@ def start(model, monkeypatch, tmp_path):
     return lambda arm, *flags: stamping_engine.start(model, arm, GPU_BLOCKS, SMALL, *flags)
 
 
-def converse(engine, together=False):
-    """Each agent takes three turns. Counts the later turns' tokens, and the hits that vLLM reports."""
+@pytest.fixture
+def serve(model, start, monkeypatch, tmp_path_factory):
+    """Starts the default arm as its entry point would. Each start first stops the server before it."""
+    monkeypatch.setattr(settings, "ROOT", tmp_path_factory.mktemp("cache") / "histories")
+    monkeypatch.setattr(store, "spare_bytes", lambda root: 1 << 40)
+    monkeypatch.setattr(writer, "STOP_SECONDS", 600)
+    monkeypatch.setattr(tier, "_GRACE_SECONDS", 600)
+    running = []
+
+    def stop():
+        for engine in running:
+            engine.scheduler.shutdown()
+            for each in engine.vllm_config.kv_transfer_config.kv_connector_extra_config["descriptors"]:
+                os.close(each)
+        running.clear()
+
+    def serve(*words, size=0.03, image_id="one", meanwhile=lambda: None):
+        stop()
+        profile = PROFILES["default"]
+        image = Facts(image_id, "default", profile["args"], profile["env"], features=[{"name": "host-cache"}])
+        given = [str(model.folder), *words, *([f"--kv-offloading-size={size}"] if size else [])]
+        asked = flags.effective(image.args, given)
+        arranged, _ = host_cache.arrange(image, asked, image.env | {"HF_HUB_OFFLINE": "1"})
+        meanwhile()
+        engine, ranks = start("default", *arranged.words(), SMALL)
+        running.append(engine)
+        return engine, ranks
+
+    serve.stop = stop
+    yield serve
+    stop()
+
+
+def converse(engine, together=False, turns=3, salt=None):
+    """The agents take their turns. Counts the later turns' tokens, and the hits that vLLM reports."""
     draw = random.Random(0)
     histories = [draw.choices(range(1000), k=HISTORY) for _ in range(AGENTS)]
     counted = Counter()
-    for turn in range(3):
+    for turn in range(turns):
         for group in [range(AGENTS)] if together else [[agent] for agent in range(AGENTS)]:
             for agent in group:
-                stamping_engine.ask(engine, f"{turn}-{agent}", histories[agent], REPLY)
+                stamping_engine.ask(engine, f"{turn}-{agent}", histories[agent], REPLY, salt)
                 counted["asked"] += len(histories[agent]) if turn else 0
             while engine.scheduler.has_requests() or engine.batch_queue:
                 for outputs in (engine.step_fn()[0] or {}).values():
@@ -69,53 +109,139 @@ def test_the_layers_include_shared_indexers_and_the_draft(model):
 
 def test_control_computes_evicted_histories_again(start):
     engine, ranks = start("control")
-    counted = converse(engine)
+    counted = converse(engine, turns=2)
     assert counted["from the GPU"] + counted["from the host"] < 0.2 * counted["asked"]
     assert ranks.wrong == 0
 
 
-@pytest.mark.parametrize("together", [False, True])
-def test_evicted_histories_come_back_whole_to_every_rank(start, together):
+def test_vllms_own_host_cache_serves_that_arm(start):
     engine, ranks = start("host-cache", "--kv-offloading-size=0.03")
+    counted = converse(engine, turns=2)
+    assert counted["from the host"] > 0.7 * counted["asked"]
+    assert ranks.wrong == 0
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_evicted_histories_come_back_whole_to_every_rank(serve, together):
+    engine, ranks = serve()
     counted = converse(engine, together)
     assert counted["from the host"] > 0.7 * counted["asked"]
     assert counted["from the GPU"] + counted["from the host"] == ranks.cached
     assert ranks.wrong == 0
 
 
-def test_they_do_so_from_several_files_as_a_cache_of_2_gib_or_more_has(start, monkeypatch):
-    monkeypatch.setattr(shared_offload_region, "_MIN_SEGMENT_BYTES", 1 << 22)
-    with mock.patch("os.memfd_create", wraps=os.memfd_create) as reserve:
-        engine, ranks = start("host-cache", "--kv-offloading-size=0.03")
-    counted = converse(engine)
-    assert reserve.call_count == RANKS
+def test_they_do_so_from_all_the_files_that_a_large_cache_has(serve, monkeypatch):
+    assert host_cache.FILES == shared_offload_region.REGION_SEGMENTS
+    monkeypatch.setattr(shared_offload_region, "_MIN_SEGMENT_BYTES", 1 << 19)
+    engine, ranks = serve(size=0.0215)  # which is a block for each file
+    counted = converse(engine, turns=2)
+    descriptors = engine.vllm_config.kv_transfer_config.kv_connector_extra_config["descriptors"]
+    assert sum(os.fstat(each).st_blocks > 0 for each in descriptors) == host_cache.FILES
     assert counted["from the host"] > 0.7 * counted["asked"]
     assert ranks.wrong == 0
 
 
-def test_a_copy_that_left_out_the_indexers_would_be_seen(start, monkeypatch):
+def test_a_copy_that_left_out_the_indexers_would_be_seen(serve, monkeypatch):
     def only_large(sources, targets, sizes, **_):
         kept = sizes == sizes.max()
         whole(sources[kept], targets[kept], sizes[kept])
 
     whole = cuda.ops.swap_blocks_batch
     monkeypatch.setattr(cuda.ops, "swap_blocks_batch", only_large)
-    engine, ranks = start("host-cache", "--kv-offloading-size=0.03")
-    converse(engine)
+    engine, ranks = serve()
+    converse(engine, turns=2)
     assert ranks.wrong > 0
 
 
-def test_the_host_holds_one_copy_for_all_ranks_and_leaves_no_file(start, tmp_path):
-    _, ranks = start("host-cache", "--kv-offloading-size=0.03")
+def test_the_host_holds_one_copy_for_all_ranks_and_none_in_shared_memory(serve, tmp_path):
+    with mock.patch("shutil.disk_usage", return_value=SimpleNamespace(free=0)):
+        _, ranks = serve()
     assert ranks.block_bytes == BLOCK * ((LAYERS + 1) * 576 * 2 + 5 * 132)
     held = ranks.connectors[0].kv_connector.connector_worker.spec.num_chunks
     assert held == int(0.03 * 2**30 / ranks.block_bytes)
     assert list(tmp_path.iterdir()) == []
 
 
-def test_too_little_shared_memory_is_named(start):
-    with (
-        mock.patch("shutil.disk_usage", return_value=SimpleNamespace(free=16 << 30)),
-        pytest.raises(RuntimeError, match=r"Insufficient space .* 13107\d MiB required, 16384 MiB free"),
-    ):
-        start("host-cache")
+def test_all_ranks_take_less_where_others_hold_the_memory(serve, monkeypatch):
+    memory = {"MemTotal": 1 << 40, "MemAvailable": 48 << 20}
+    monkeypatch.setattr(host_memory, "host_bytes", memory.get)
+    monkeypatch.setattr(host_memory, "limit_bytes", lambda: None)
+    engine, ranks = serve(size=None)
+    held = {each.kv_connector.connector_worker.spec.num_chunks for each in ranks.connectors}
+    assert held == {(32 << 20) // ranks.block_bytes}
+    assert converse(engine, turns=2)["from the host"] and ranks.wrong == 0
+
+
+# Of a prompt's six blocks the last is computed again, since the draft's row depends on the next token.
+STORED = AGENTS * (HISTORY - BLOCK)
+
+
+def found(started, **options):
+    """How many tokens of the agents' first prompts this server did not compute. All of them must be right."""
+    engine, ranks = started
+    converse(engine, together=True, turns=1, **options)
+    assert ranks.wrong == 0
+    return ranks.cached
+
+
+def stored_files():
+    """The latest history's first block comes first."""
+    return sorted(settings.ROOT.glob("*/*"), key=lambda path: -path.stat().st_mtime_ns)
+
+
+def test_a_rollback_finds_its_own_histories_and_nobody_finds_anothers(serve):
+    assert found(serve()) == 0
+    assert found(serve(image_id="two")) == 0
+    assert found(serve(), salt="other") == 0
+    assert found(serve("--port=9000", size=0.04)) == STORED
+
+
+def test_other_weights_at_the_same_path_find_none(serve, model):
+    weights = model.folder / "model.safetensors"
+    weights.write_bytes(b"good")
+    found(serve())
+    assert found(serve(meanwhile=lambda: weights.write_bytes(b"evil"))) == 0, "changed as they load"
+    assert found(serve()) == 0
+
+
+def test_a_store_that_is_damaged_missing_or_slow_costs_only_time(serve, monkeypatch):
+    found(serve())
+    serve.stop()
+    third = stored_files()[2]
+    third.write_bytes(b"\xff" + third.read_bytes()[1:])
+    assert found(serve()) == STORED - 3 * BLOCK
+
+    started = serve()
+    assert third.exists()
+    shutil.rmtree(settings.ROOT)
+    assert found(started) == 0
+    assert found(serve(size=0.005)) >= STORED // AGENTS, "through a host cache that holds only one history"
+
+    monkeypatch.setattr(tier, "_GRACE_SECONDS", -60)
+    assert found(serve()) == 0
+
+
+def test_other_requests_decode_while_a_history_is_read(serve, monkeypatch):
+    found(serve())
+    may_read, read = threading.Event(), store.Store.read
+    monkeypatch.setattr(store.Store, "read", lambda *args: may_read.wait(120) and read(*args))
+    engine, ranks = serve()
+    stamping_engine.ask(engine, "stored", random.Random(0).choices(range(1000), k=HISTORY), REPLY)
+    stamping_engine.ask(engine, "new", [1, 2, 3], REPLY)
+    while "new" in engine.scheduler.requests:
+        engine.step_fn()
+    assert list(ranks.requests) == ["new"]
+    may_read.set()
+    while engine.scheduler.has_requests() or engine.batch_queue:
+        engine.step_fn()
+    assert (ranks.cached, ranks.wrong) == (STORED // AGENTS, 0)
+
+
+def test_a_block_whose_memory_is_reused_while_it_is_written_is_seen_to_be(serve):
+    engine, _ = serve(size=0.005)
+    converse(engine, turns=1)
+    manager = engine.scheduler.connector.scheduler.manager
+    tests = [manager.secondary_tiers[0].find(key)[1] for key in manager.primary_tier._policy.chunks]
+    assert tests and all(is_unchanged() for is_unchanged in tests)
+    converse(engine, turns=1)  # which evicts those blocks, and then computes them again
+    assert not any(is_unchanged() for is_unchanged in tests)

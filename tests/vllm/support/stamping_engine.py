@@ -36,6 +36,7 @@ def start(model, arm, blocks, *flags, env=None):
         return core.EngineCore(config, lambda _: ranks, collect_stats=True), ranks
 
 
-def ask(engine, name, prompt, tokens):
+def ask(engine, name, prompt, tokens, salt=None):
     sampling = SamplingParams(max_tokens=tokens, ignore_eos=True)
-    engine.add_request(Request(name, list(prompt), sampling, None, block_hasher=engine.request_block_hasher))
+    hasher = engine.request_block_hasher
+    engine.add_request(Request(name, list(prompt), sampling, None, cache_salt=salt, block_hasher=hasher))

@@ -19,6 +19,7 @@ from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.v1.kv_offload.cpu import shared_offload_region, spec
 from vllm.v1.kv_offload.cpu.platforms import cuda
+from vllm.v1.kv_offload.tiering import spec as tiering
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.gpu import kv_connector
 from vllm.v1.worker.utils import allocate_kv_cache
@@ -41,6 +42,7 @@ def stand_in_for_cuda(monkeypatch, shared_memory, ranks):
     monkeypatch.setattr(torch, "Event", lambda **_: mock.Mock(elapsed_time=lambda _: 1.0))
     monkeypatch.setattr(shared_offload_region, "SHM_PATH", str(shared_memory))
     monkeypatch.setattr(spec, "_all_workers_barrier", threading.Barrier(ranks, timeout=120).wait)
+    monkeypatch.setattr(tiering, "_reject_workers_across_nodes", lambda: None)
 
 
 def stamps(tokens):

@@ -6,6 +6,7 @@ quote the request.
 
 import re
 import threading
+import uuid
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -93,11 +94,15 @@ def _play_traces(step: Step) -> None:
 
 def _replay(step: Step, calls: list[Call]) -> None:
     model, silent = step.model["id"], threading.Event()
+    run = uuid.uuid4()
 
     def send(call: Call) -> dict[str, Any]:
         if silent.is_set():  # or a hung server would cost one time-out for each call that is left
             return {"line": call.line, "error": "not sent"}
-        reply = step.api.call(call.route, {**call.body, "model": model})
+        body = {**call.body, "model": model}
+        if step.plan.server.vllm:  # whose store may hold these calls from before this start
+            body["cache_salt"] = uuid.uuid5(run, ascii(body.get("cache_salt"))).hex
+        reply = step.api.call(call.route, body)
         if not reply.status:
             silent.set()
         return {"line": call.line, "seconds": round(reply.seconds, 3), **summarise(reply)}

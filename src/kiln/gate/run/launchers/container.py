@@ -192,7 +192,8 @@ class Container(Launcher):
             self._pinned,
             name=self._trial,
             image=Reference.parse(side.image),
-            launch=replace(side.launch, args=args),
+            # The volume outlives the run, and must not keep the replayed calls.
+            launch=replace(side.launch, args=args, env={"KILN_HISTORY_STORE": "0", **side.launch.env}),
             confined=side.record is not None,
             profile=profile.runtime_flags(side.record),
             gpus=profile.gpus(side.record, side.launch) if named is None else named,
