@@ -50,7 +50,7 @@ let
   # One of kiln's features by its name, or any other by its folder.
   find = given:
     if !builtins.isString given then read given
-    else read own.${given} or (throw "there is no feature '${given}'; ${hint given (attrNames own)}");
+    else read own.${given} or (throw "git tracks no feature '${given}', so `git add` its folder if it is new; ${hint given (attrNames own)}");
 in
 rec {
   names = attrNames own;

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from kiln.build import feature_list
-from kiln.errors import UsageError
+from kiln.build.builders import upstream_names
+from kiln.errors import KilnError, UsageError
 from kiln.formats import features, server_log
 from kiln.formats.features import Report
 from kiln_vllm import upstream
@@ -85,3 +86,12 @@ def test_the_kernels_import_nothing_of_kilns_and_their_benchmarks_names_are_list
         (module, re.split(r"\W", entry)[0]) for module, each in upstream.TAKEN.items() for entry in each
     }
     assert {(module, name) for _, module, name in imports_from_vllm(folder)} <= listed
+
+
+def test_an_import_that_upstream_does_not_list_stops_the_build(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from kiln_vllm.upstream import AsyncLLM as Client, Absent\n"
+        "from kiln_vllm.upstream import (  # one (or two), more\n    envs,\n    Lacking,\n)\n"
+    )
+    with pytest.raises(KilnError, match=r"the feature mine imports Absent, Lacking from .* TAKEN"):
+        upstream_names.build({"users": {"the feature mine": str(tmp_path)}}, tmp_path / "out")

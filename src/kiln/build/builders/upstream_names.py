@@ -13,6 +13,7 @@ from kiln.formats.schema import Json
 from kiln_vllm.upstream import TAKEN
 
 _IMPORT = re.compile(r"from (?:kiln_vllm\.upstream|vllm[\w.]*) import (\([^)]*\)|.*)|\bupstream\.(\w+)")
+_FROM_UPSTREAM = re.compile(r"^ *from kiln_vllm\.upstream import (\([^)]*\)|.*)", re.MULTILINE)
 # A statement, with the file that holds it.
 _Found = tuple[ast.AST, str]
 
@@ -114,6 +115,14 @@ def names_taken_in(folder: Path) -> set[str]:
     return {word for statement in statements for word in re.findall(r"\w+", statement)}
 
 
+def unlisted(folder: Path, taken: Mapping[str, list[str]]) -> list[str]:
+    """The names that the folder imports from kiln_vllm.upstream in vain."""
+    listed = {re.split(r"\W", entry)[0] for entries in taken.values() for entry in entries}
+    texts = (path.read_text(encoding="utf-8") for path in folder.rglob("*.py"))
+    imports = ",".join(names for text in texts for names in _FROM_UPSTREAM.findall(re.sub("#.*", "", text)))
+    return sorted(set(re.findall(r"(?:^|[(,])\s*(\w+)", imports)) - listed - {"TAKEN"})
+
+
 def moved(source: Source, taken: Mapping[str, list[str]], users: Mapping[str, set[str]]) -> Iterator[str]:
     """`users` are the names that each part of the image takes. What none of them takes may change freely."""
     for module, entries in taken.items():
@@ -126,6 +135,12 @@ def moved(source: Source, taken: Mapping[str, list[str]], users: Mapping[str, se
 
 
 def build(spec: Json, out: Path) -> None:
+    for user, folder in spec["users"].items():
+        if names := unlisted(Path(folder), TAKEN):
+            raise KilnError(
+                f"{user} imports {', '.join(names)} from kiln_vllm.upstream; "
+                "list each under its module in TAKEN, in src/kiln_vllm/upstream.py"
+            )
     users = {user: names_taken_in(Path(folder)) for user, folder in spec["users"].items()}
     for feature in spec["features"]:
         users[f"the feature {feature['name']}"] |= feature["extends"].keys()

@@ -97,7 +97,7 @@ def _ask_for(project: Project, order: Order) -> Moves:
         each.endswith(".whl") for each in (order.vllm, urlsplit(order.vllm).path)
     )
     if is_wheel != (order.source is not None):
-        raise UsageError("--vllm WHEEL and --source go together: Marlin is compiled from the wheel's source")
+        raise UsageError("a wheel and --source SDIST|TREE go together: Marlin is compiled from that source")
     if order.vllm is not None and order.source is not None:
         own_vllm.ask_for(project.locks / "wanted.toml", order.vllm, order.source)
         _move_as_of(project, holding=True)  # a nightly may need packages as new as itself
