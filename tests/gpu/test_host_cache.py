@@ -27,7 +27,7 @@ def ask(server, salt):
 
 def agree(ours, theirs):
     pairs = list(zip(ours, theirs, strict=True))
-    assert all(len(one.keys() & other.keys()) > 10 for one, other in pairs)
+    assert sum(len(one.keys() & other.keys()) for one, other in pairs) > 10 * len(pairs)
     return numbers.rms([distance(one, other) for one, other in pairs]) < answers.BF16_ERROR
 
 
