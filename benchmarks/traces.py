@@ -5,7 +5,7 @@
 A command must keep an OpenAI-compatible server of the small GLM in the foreground. {vllm} and {sglang} become
 that server's flags for its port, its cache and the drafts' acceptance. Any other server takes {port}, on
 127.0.0.1, and {cache}, in tokens. DIR gathers the logs and figures, so a later command can add an arm, and
-one with no arm prints the report again. See docs/performance.md.
+one with no arm prints the report again. See docs/develop/performance.md.
 """
 
 import argparse
@@ -32,9 +32,7 @@ from kiln.gate.measure.traces.player import AS_CHAT, Player
 from kiln.system import files, programs
 
 # In tokens. By estimate, the real model leaves a KV cache of 500,000 to 600,000 on four H200s.
-REAL_CACHE, CONTEXT = 550_000, 196_608
-# Room for what a trace's lengths may leave out: the tools, and the drafts' blocks.
-SPARE = 4096
+REAL_CACHE = 550_000
 CACHES = ("overflow", "room")
 
 
@@ -62,18 +60,14 @@ def parse_arguments():
     add("--replies", type=positive(int), default=lengths.REPLY_TOKENS, help="tokens that an agent writes")
     add("--scale", type=positive(float), default=1.0, help="the share of every length, and of the cache")
     add("--limit", type=positive(float), default=120, help="seconds after which a pass begins no turn")
-    add("--also", metavar="COMMAND", help="run this on each server before it stops; {arm} is its NAME=URL")
+    add(
+        "--also",
+        type=shlex.split,
+        metavar="COMMAND",
+        help="run this on each server before it stops; {arm} is its NAME=URL",
+    )
     args = parser.parse_intermixed_args()
-    args.commands = dict(each.partition("=")[::2] for each in args.arms)
-    if len(args.commands) < len(args.arms) or not all(re.fullmatch(r"[\w.+-]+", n) for n in args.commands):
-        parser.error("give each arm a name of its own, of letters, digits and .+-_")
-    if not all(re.search(r"\{(vllm|sglang|port)\}", command) for command in args.commands.values()):
-        parser.error("each command needs {vllm}, {sglang} or {port}")
-    try:
-        for command in [*args.commands.values(), args.also or ""]:
-            shlex.split(command)
-    except ValueError as error:
-        parser.error(f"{command!r} is not a command: {error}")
+    args.commands = launch.commands(parser, args.arms)
     if args.scale > 1:
         parser.error("--scale must be at most 1")
     return args
@@ -113,8 +107,7 @@ def compare(args):
     """Returns whether every arm ran. One that fails costs the others nothing."""
     agents = lengths.sample(args.agents, args.replies, args.scale)
     played = [turn for agent in agents for turn in agent.turns]
-    context = min(CONTEXT, round(CONTEXT * args.scale) + SPARE)
-    room = sum(agent.tokens + SPARE for agent in agents)
+    context, room = launch.context_at(args.scale), launch.room_for(agents)
     cache = max(context + launch.BLOCK, room if args.cache == "room" else round(REAL_CACHE * args.scale))
     sizes = {name: getattr(args, name) for name in ("agents", "replies", "scale")}
     results, path = {"schema": 1, "gpus": gpu.hardware(), "sizes": sizes}, args.out / "traces.json"
@@ -136,7 +129,7 @@ def compare(args):
                     runs.setdefault(args.cache, {}).setdefault(each, {})[name] = figures
                     files.write(path, json.dumps(results, indent=1))
                 if args.also:
-                    with programs.started(shlex.split(args.also.replace("{arm}", f"{name}={api.url}"))) as it:
+                    with programs.started([w.replace("{arm}", f"{name}={api.url}") for w in args.also]) as it:
                         is_whole &= it.wait() == 0
         except (BenchmarkError, KilnError, ServerFailure) as error:
             say(f"traces: {name} failed: {error}. Its log is {log}")

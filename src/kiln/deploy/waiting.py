@@ -8,17 +8,19 @@ class ServerFailure(Exception):
     """The server failed, as opposed to the machinery around it."""
 
 
-def polling(seconds: float) -> Iterator[None]:
+def polling(seconds: float, longest_pause: float = 2) -> Iterator[None]:
     """Tries at once, then less and less often."""
     began = time.monotonic()
     while (waited := time.monotonic() - began) < seconds:
         yield
-        time.sleep(min(2, 0.05 + waited / 10))
+        time.sleep(min(longest_pause, 0.05 + waited / 10))
 
 
-def wait_until(ready: Callable[[], bool], alive: Callable[[], bool], seconds: float, what: str) -> None:
+def wait_until(
+    ready: Callable[[], bool], alive: Callable[[], bool], seconds: float, what: str, longest_pause: float = 2
+) -> None:
     """`what` is the thing that `ready` asks, such as the URL of /health."""
-    for _ in polling(seconds):
+    for _ in polling(seconds, longest_pause):
         if ready():
             return
         if not alive():
