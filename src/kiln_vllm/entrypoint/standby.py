@@ -11,6 +11,7 @@ from pathlib import Path
 from kiln.formats import hold
 from kiln.formats.flags import Flags
 from kiln_vllm.checkpoint import folder
+from kiln_vllm.entrypoint import host_memory
 from kiln_vllm.facts import Facts
 
 _PIECE = 64 << 20
@@ -46,8 +47,8 @@ def wait(model: str | None, revision: str | None, environ: Mapping[str, str]) ->
 
 
 def _room() -> int:
-    _, _, rest = Path("/proc/meminfo").read_text().partition("MemAvailable:")
-    return int(rest.split()[0]) * 1024
+    available = host_memory.host_bytes("MemAvailable")
+    return min(available, host_memory.limit_bytes() or available)
 
 
 def _read_ahead(files: list[Path], room: int, environ: Mapping[str, str]) -> int:
