@@ -25,7 +25,6 @@ from decode.server import BenchmarkError, Server
 from kiln.deploy.waiting import ServerFailure
 from kiln.errors import KilnError
 from kiln.formats import hold
-from kiln.gate.measure.metrics import totals
 from kiln.gate.measure.traces import lengths
 from kiln.gate.measure.traces.player import Player
 
@@ -61,9 +60,11 @@ def replace(name, command, folder, agents, scale):
         times.append(time.monotonic())
         turns.require_whole(run := player.fill())
         times.append(times[-1] + run["seconds"])
-        loaded = totals(player.api.call("/metrics").text).get("vllm:external_prefix_cache_hits_total", 0)
     seconds = [after - before for before, after in itertools.pairwise(times)]
-    return [*seconds, sum(seconds)], loaded / sum(call["prompt_tokens"] for call in run["calls"])
+    cached, asked = (
+        sum(call[key] or 0 for call in run["calls"]) for key in ("cached_tokens", "prompt_tokens")
+    )
+    return [*seconds, sum(seconds)], cached / asked
 
 
 def main():
@@ -84,10 +85,10 @@ def main():
     }
     first, (baseline, _) = next(iter(found.items()))
     rows = {
-        name: [*(f"{each:.1f}" for each in seconds), f"{seconds[-1] / baseline[-1]:.2f}", f"{loaded:.0%}"]
-        for name, (seconds, loaded) in found.items()
+        name: [*(f"{each:.1f}" for each in seconds), f"{seconds[-1] / baseline[-1]:.2f}", f"{cached:.0%}"]
+        for name, (seconds, cached) in found.items()
     }
-    print(report.table("Seconds", [*PHASES, f"share of {first}'s", "found in the store"], rows, "release"))
+    print(report.table("Seconds", [*PHASES, f"share of {first}'s", "not computed again"], rows, "release"))
 
 
 if __name__ == "__main__":
