@@ -8,6 +8,7 @@ target is missed.
 """
 
 import argparse
+import copy
 import os
 import statistics
 import subprocess
@@ -17,6 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from tests.host.deploy.node import finish, opened, wait_for
+from tests.host.support.registry import free_port
 
 ADDED_SECONDS = 3
 BEGIN_SECONDS = 10
@@ -55,14 +57,18 @@ def rollbacks(node, repeats):
     node.store_site()
     images = [node.release("A", "--weights", node.model), node.release("B")]
     kiln(node, "deploy", "prod")
-    place = [f"--publish=127.0.0.1:{node.port}:8000", f"--volume={node.model}:/model:ro"]
-    node.podman("create", "--name=floor", *place, node.push("floor"), "/model")
+    bare, pair = copy.copy(node), ("floor-a", "floor-b")
+    bare.port = free_port()  # the proxy has the channel's
+    place = [f"--publish=127.0.0.1:{bare.port}:8000", f"--volume={node.model}:/model:ro"]
+    for name in pair:
+        node.podman("create", f"--name={name}", *place, node.push(name), "/model")
+    node.podman("start", pair[0])
+    wait_for(bare.serving)
     rows = []
     for number in range(repeats):
         back = ["rollback", "prod", "--deploy", "--to", images[number % 2]]
         ours, whole = gap(node, partial(kiln, node, *back))
-        pair = ("kiln-prod", "floor")
-        floors = [gap(node, partial(by_hand, node, *names))[0] for names in (pair, pair[::-1])]
+        floors = [gap(bare, partial(by_hand, node, *names))[0] for names in (pair, pair[::-1])]
         rows.append((ours - statistics.mean(floors), ours, statistics.mean(floors), whole))
     added, ours, floor, whole = map(statistics.median, zip(*rows, strict=True))
     detail = f"s ({ours:.2f} s against {floor:.2f} s; the whole command {whole:.1f} s)"

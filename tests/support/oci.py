@@ -42,7 +42,7 @@ def put(folder, media_type, data):
     return {"mediaType": media_type, "digest": f"sha256:{sha256(data)}", "size": len(data)}
 
 
-def put_image(folder, tars, compression="zstd", architecture="amd64"):
+def put_image(folder, tars, compression="zstd", architecture="amd64", labels=None):
     """The descriptors of a new manifest and of its layers."""
     compress = {"zstd": zstandard.compress, "gzip": lambda data: gzip.compress(data, mtime=0)}[compression]
     layers = [put(folder, f"application/vnd.oci.image.layer.v1.tar+{compression}", compress(t)) for t in tars]
@@ -51,7 +51,7 @@ def put_image(folder, tars, compression="zstd", architecture="amd64"):
     settings = {
         "os": "linux",
         "architecture": architecture,
-        "config": {"Entrypoint": ["vllm", "serve"], "Env": env},
+        "config": {"Entrypoint": ["vllm", "serve"], "Env": env, **({"Labels": labels} if labels else {})},
         "rootfs": {"type": "layers", "diff_ids": [f"sha256:{sha256(t)}" for t in tars]},
     }
     config = put(folder, "application/vnd.oci.image.config.v1+json", json.dumps(settings).encode())
@@ -64,7 +64,9 @@ def put_index(folder, top):
     (folder / "index.json").write_text(json.dumps({"schemaVersion": 2, "manifests": [top]}))
 
 
-def make_layout(folder, arm="default", *, moe=b"moe code", on_top=None, compression="zstd", **recorded):
+def make_layout(
+    folder, arm="default", *, moe=b"moe code", on_top=None, compression="zstd", labels=None, **recorded
+):
     """Write a layout as `kiln build` would, and return its folder. Each arm has its own digest.
 
     `on_top` is one more layer, whose files the record does not know. Other keywords replace the record's.
@@ -80,7 +82,9 @@ def make_layout(folder, arm="default", *, moe=b"moe code", on_top=None, compress
         "patches": {f"{SITE}/vllm/arm.py": arm.encode()},
         **({"extra": on_top} if on_top else {}),
     }
-    top, layers = put_image(folder, [tar(members) for members in contents.values()], compression)
+    top, layers = put_image(
+        folder, [tar(members) for members in contents.values()], compression, labels=labels
+    )
     put_index(folder, top)
     kernels = gpucode.inventory({path: gpucode.scan(io.BytesIO(data)) for path, data in libraries.items()})
     record = {

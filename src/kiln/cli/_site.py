@@ -109,6 +109,12 @@ def add(parser: argparse.ArgumentParser, only: Chosen = None) -> None:
         help="allow a server with no key on an address that others can reach",
     )
     every(
+        "--no-proxy",
+        action="store_true",
+        default=None,
+        help="give the server the address itself, so that requests fail while none is up",
+    )
+    every(
         "--secret-env",
         action="append",
         metavar="NAME",

@@ -49,5 +49,6 @@ def run(args: argparse.Namespace) -> int:
         client = shlex.join(docker.client(site.runtime, site.host))
         command = " && ".join(f"{client} {verb} {service.name}" for verb in ("stop", "rm"))
         say(f"if a release is running, first let it finish and free its GPUs: {command}")
+        say(f"if `kiln deploy` started it, run `kiln stop {channel.name}`, which frees the address too")
     print(render.rendered(service), end="")
     return 0

@@ -118,6 +118,8 @@ def _live_rows(look: live.Live) -> list[tuple[str, str]]:
         }
         differing = {found.what for found in look.differences}
         rows += [(what, same.get(what, "as pinned")) for what in _COMPARED if what not in differing]
+        if "proxy" not in differing:
+            rows.append(("proxy", look.proxy or "none, so requests fail while no server is up"))
         if look.features and "features" not in differing:
             rows.append(("features", f"all {len({each['feature'] for each in look.features})} are active"))
     return rows + ([] if look.state == "absent" else [("restarts", str(look.restarts))])

@@ -86,13 +86,16 @@ class Client:
         return self._run([*self.command, *words], timeout=timeout, env=env, record=record)
 
     def feed(
-        self, text: str, *words: str, timeout: float = QUERY_SECONDS, env: Mapping[str, str] | None = None
+        self,
+        data: str | bytes,
+        *words: str,
+        timeout: float = QUERY_SECONDS,
+        env: Mapping[str, str] | None = None,
     ) -> Said:
-        """Call it with this text on its standard input."""
+        """Call it with this on its standard input."""
         self.guard()
-        return run_plainly(
-            [*self.command, *words], timeout=timeout, env=env, record=True, stdin=text.encode()
-        )
+        stdin = data.encode() if isinstance(data, str) else data
+        return run_plainly([*self.command, *words], timeout=timeout, env=env, record=True, stdin=stdin)
 
     def must(
         self,

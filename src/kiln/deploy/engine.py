@@ -1,6 +1,8 @@
 """Docker and podman: each thing that kiln asks of them, from a `Service`."""
 
+import io
 import re
+import tarfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -56,6 +58,9 @@ class Engine:
     def image_id(self, image: Reference) -> str | None:
         found = self._image(image)
         return _bare(found["Id"]) if found else None
+
+    def image_labels(self, image: Reference) -> dict[str, str]:
+        return ((self._image(image) or {}).get("Config") or {}).get("Labels") or {}
 
     def as_held(self, service: Service) -> Service | None:
         """The service, with its image named as this node knows it. None if the node lacks the image."""
@@ -113,14 +118,31 @@ class Engine:
             f"{name} starts again each time that it is stopped; does a systemd unit of yours run it?"
         )
 
-    def remove(self, name: str) -> None:
+    def remove(self, name: str, *, volumes: bool = False) -> None:
+        """`volumes` are those that have no name."""
         if self.inspect(name):
             self.client.call("stop", "-t", "0", name)  # `podman rm --force` would sit out the stop time
-            if not (said := self.client.call("rm", "--force", name)).ok and self.inspect(name):
+            said = self.client.call("rm", "--force", *(["--volumes"] if volumes else []), name)
+            if not said.ok and self.inspect(name):
                 raise KilnError(self.client.failure(f"rm {name}", said))
 
     def rename(self, name: str, to: str) -> None:
         self.client.must("rename", name, to)
+
+    def put(self, name: str, volume: str, files: Mapping[str, str]) -> None:
+        """Write files into a container, which need not run. Any user may change a folder among them."""
+        data = io.BytesIO()
+        with tarfile.open(fileobj=data, mode="w") as archive:
+            for path in {path.rpartition("/")[0] for path in files} - {""}:
+                folder = tarfile.TarInfo(path)
+                folder.type, folder.mode = tarfile.DIRTYPE, 0o777
+                archive.addfile(folder)
+            for path, text in files.items():
+                member = tarfile.TarInfo(path)
+                member.size = len(text.encode())
+                archive.addfile(member, io.BytesIO(text.encode()))
+        if not (said := self.client.feed(data.getvalue(), "cp", "-", f"{name}:{volume}")).ok:
+            raise KilnError(self.client.failure("cp", said))
 
     def logs(self, name: str) -> Said:
         return self.client.call("logs", name)
@@ -242,11 +264,20 @@ def _observed(container: Json) -> Observed:
         ]
         for inner, items in (container["HostConfig"].get("PortBindings") or {}).items()
     }
-    port = server_port(server_flags(args, config.get("Labels") or {}))
+    labels = config.get("Labels") or {}
+    route = spec.Route.parse(labels.get(spec.ROUTE_LABEL, ""))
+    on_host_network = container["HostConfig"].get("NetworkMode") == "host"
+    own_args = route.flags if route and on_host_network else ()
+    args = args[: len(args) - len(own_args)]
+    port = server_port(server_flags(args, labels))
     served = bindings.get(f"{port}/tcp")
     published = [address for addresses in bindings.values() for address in addresses]
-    if container["HostConfig"].get("NetworkMode") == "host":
-        served, published = None, [("0.0.0.0", port)] if _is_server(entrypoint, args) else []
+    if route:
+        served = [(route.host, route.port)]
+        published = [*served, *published]
+    if on_host_network:
+        everywhere = [("0.0.0.0", port)] if _is_server(entrypoint, args) else []
+        served, published = None, published if route else everywhere
     restarts = container.get("RestartCount", 0)
     ending = (
         "was killed for lack of memory"
@@ -267,7 +298,9 @@ def _observed(container: Json) -> Observed:
         image_id=_bare(container["Image"]),
         args=args,
         env=_variables(config),
-        labels=config.get("Labels") or {},
+        labels=labels,
+        route=route,
+        own_args=own_args,
         address=served[0] if served else None,
         model_volume=mounts.get(spec.MODEL),
         cache_volume=mounts.get(spec.CACHE),

@@ -24,6 +24,7 @@ class Live:
     state: str  # running, stopped (on purpose), crashed, starting or absent
     restarts: int  # of all replicas, since each was deployed
     features: list[Json] = field(default_factory=list)
+    proxy: str | None = None  # its name, if the server is behind one
 
     @property
     def ok(self) -> bool:
@@ -57,7 +58,9 @@ def look(channel: Channel, site: Site, *, every_byte: bool = False) -> Live:
     if seen is None:
         return Live(None, found, None, None, state, restarts)
     settings = [each for server in up or [seen] for each in node.differences(service, server)]
-    found += settings + (_provenance(node, seen, is_explained=bool(settings)) + node.faults() if up else [])
+    found += settings + (
+        _provenance(node, seen, is_explained=bool(settings)) + node.faults(seen) if up else []
+    )
     features: list[Json] = []
     for server in up or [seen]:
         found += _behaviour(node, server, features)
@@ -77,9 +80,8 @@ def look(channel: Channel, site: Site, *, every_byte: bool = False) -> Live:
             else "sizes, headers and samples, and all of any file written since the start"
         )
     running = identify.recognise(channel, node, seen) if settings else identify.Known(entry, service)
-    return Live(
-        seen.name, found, checked, str(running.entry.image) if running else None, state, restarts, features
-    )
+    release = str(running.entry.image) if running else None
+    return Live(seen.name, found, checked, release, state, restarts, features, node.proxy_of(seen))
 
 
 def _how_it_ended(channel: Channel, seen: Observed) -> tuple[str, str]:

@@ -92,6 +92,19 @@ def load(engine: Engine, path: Path, wanted: Reference) -> None:
     _load(engine, path, image, wanted)
 
 
+def load_proxy(engine: Engine, image: Image) -> str:
+    """Unless the runtime has it. Returns its id."""
+    wanted = Reference("localhost/kiln-proxy", image.digest)
+    # An image's id is its config's digest, or in Docker's containerd store its manifest's.
+    ids = (image.manifest.blobs[0].digest, image.digest)
+    if f"sha256:{(found := engine.image_id(wanted))}" not in ids:
+        _send(engine, _archive(image, _name(wanted), 0)).require("cannot load the proxy's image")
+        found = engine.image_id(wanted)
+    if found is None or f"sha256:{found}" not in ids:
+        raise KilnError(f"{engine.runtime} loaded the proxy's image, but {_name(wanted)} is another")
+    return found
+
+
 def load_layout(engine: Engine, layout: Path, image: Image, wanted: Reference) -> None:
     """Unless the runtime has the image. Only the layers that it lacks are read."""
     if engine.image_id(wanted):

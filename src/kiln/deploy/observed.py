@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from datetime import datetime, timezone
 
 from kiln.deploy.render import Service, spec
-from kiln.formats import flags, secrets
+from kiln.formats import flags, hold, secrets
 
 # Container runtimes and their clients add these by themselves.
 _RUNTIMES_OWN = re.compile(r"CONTAINER|HOME|HOSTNAME|PATH|TERM|\w+_PROXY", re.IGNORECASE)
 # NVIDIA's toolkit also replaces the image's own. A container of an earlier kiln has no digest.
-_NOT_COMPARED = re.compile(rf"NVIDIA_\w+|{spec.DIGEST_VARIABLE}")
+_NOT_COMPARED = re.compile(rf"NVIDIA_\w+|{spec.DIGEST_VARIABLE}|{hold.VARIABLE}")
 
 
 @dataclass(frozen=True)
@@ -37,18 +37,20 @@ class Observed:
     has_crashed: bool = False  # it is down, and nobody told it to stop
     is_halted: bool = False  # by `kiln stop`
     restart_policy: str = ""
+    route: spec.Route | None = None  # None unless the container is behind a proxy
+    own_args: tuple[str, ...] = ()  # what follows `args`, to put it there on the host's network
     asked_for: frozenset[str] | None = (
         None  # the words of the command that made it, if the runtime keeps that
     )
 
     @property
     def flags(self) -> flags.Flags:
-        return server_flags(self.args, self.labels)
+        return server_flags(self.args + self.own_args, self.labels)
 
     @property
     def port(self) -> int:
-        """Where the server listens in its container."""
-        return server_port(self.flags)
+        """The port that the release asks for."""
+        return server_port(server_flags(self.args, self.labels))
 
 
 @dataclass(frozen=True)

@@ -113,6 +113,18 @@ class Server:
             time.sleep(0.1)
         return None
 
+    def unconnected(self, seconds: float) -> str | None:
+        """The proxy opens a connection for each request, so this counts one that is still being read."""
+        deadline = time.monotonic() + seconds
+        established = re.compile(rf"^ *\d+: \w+:{self.port:04X} \S+ 01 ", re.M)
+        while count := sum(
+            len(established.findall(path.read_text())) for path in Path("/proc/net").glob("tcp*")
+        ):
+            if time.monotonic() > deadline:
+                return f"{count} still in flight"
+            time.sleep(0.05)
+        return None
+
 
 def _drains_itself() -> bool:
     for path in Path("/proc").glob("[0-9]*/cmdline"):

@@ -10,7 +10,7 @@ from kiln.deploy.client import Said
 from kiln.deploy.observed import server_port
 from kiln.deploy.render import spec
 from kiln.errors import KilnError
-from kiln.formats import flags
+from kiln.formats import flags, hold
 from kiln.formats.schema import Json
 from kiln.formats.secrets import mask
 from kiln.release.weights import survey
@@ -25,6 +25,21 @@ _FEATURE = re.compile(r"^kiln_feature_active\{(.*)\} (\S+)$", re.MULTILINE)
 _LABEL = re.compile(r'(\w+)=("(?:[^"\\]|\\.)*")')
 _VARIABLES = """import json, os, sys
 print("kiln-answer", json.dumps({name: os.getenv(name) for name in json.loads(sys.argv[1])}))"""
+
+_TEXTS = """import json, sys
+texts = {name: open(path, encoding="latin-1").read() for name, path in json.loads(sys.argv[1]).items()}
+print("kiln-answer", json.dumps(texts))"""
+
+_IS_READY = f"""import json, os, sys, time
+path, deadline = os.environ["{hold.VARIABLE}"] + "{hold.READY}", time.monotonic() + float(sys.argv[1])
+while not os.path.exists(path) and time.monotonic() < deadline:
+    time.sleep(0.1)
+print("kiln-answer", json.dumps(dict(ready=os.path.exists(path))))"""
+# This takes the files of the channel's earlier deploys too.
+_END_HOLD = f"""import glob, os
+for path in glob.glob(os.environ["{hold.VARIABLE}"].rpartition(".")[0] + ".*"):
+    os.remove(path)
+print("kiln-answer", dict())"""
 
 
 def _ask(python: Python, program: str, question: object, seconds: float | None) -> Json:
@@ -50,7 +65,7 @@ def _probe(python: Python, given: flags.Flags, question: str, seconds: float, **
 
 
 def server_fault(python: Python, given: flags.Flags, question: str, seconds: float) -> str | None:
-    """Why the server does not have `health`, make a `completion`, give a `refusal`, or fall `idle`."""
+    """Why the server lacks `health`, a `completion` or a `refusal`, or is not `idle` or `unconnected`."""
     fault: str | None = _probe(python, given, question, seconds)
     return fault and mask(fault)
 
@@ -88,6 +103,20 @@ def variables(python: Python, names: Sequence[str]) -> dict[str, str]:
     """The values that the container has for these."""
     found = _ask(python, _VARIABLES, list(names), _CLIENT_SECONDS)
     return {name: value for name, value in found.items() if value is not None}
+
+
+def texts(python: Python, paths: Json) -> dict[str, str]:
+    """What the container has in these files, under the same keys."""
+    return _ask(python, _TEXTS, paths, _CLIENT_SECONDS)
+
+
+def is_ready(python: Python, seconds: float) -> bool:
+    """Whether a server that is held has said so, by then."""
+    return bool(_ask(python, _IS_READY, seconds, seconds + _CLIENT_SECONDS)["ready"])
+
+
+def end_hold(python: Python) -> None:
+    _ask(python, _END_HOLD, None, _CLIENT_SECONDS)
 
 
 def weight_faults(

@@ -130,6 +130,7 @@ class Rollout:
         node = self._node(channel, entry)
         node.guard(held)
         self._check(channel, entry, node)
+        node.fetch_proxy(offline=options.offline, is_urgent=options.is_rollback)
         if unstored := [key for key, value in options.flags.items() if value != getattr(channel.site, key)]:
             note(f"{', '.join(map(site.flag, unstored))}: for this run only; `kiln site` stores settings")
         stranger = (
@@ -164,6 +165,11 @@ class Rollout:
         scribe = outcomes.Scribe(self._path, entry, service, options.by or author(), options.reason)
         switch = Switch(node, held, channel, previous, scribe, key.must_ask)
         stays = bool(old and old.running and is_new and old.id != state.stopping and not options.restart)
+        if stays and old and node.lacks_proxy(old) and not options.is_rollback:
+            note(
+                f"{old.name} has the channel's address itself, and moving it behind the proxy takes a restart"
+            )
+            stays = False
         if stays and key.changed:
             note(f"{', '.join(key.changed)} has changed, which takes a restart")
         elif stays and old and not on_trial:
@@ -173,8 +179,9 @@ class Rollout:
                 node.stage(old)
             except ServerFailure as failure:
                 raise KilnError(f"{failure}\nNo server was touched") from None
-        # A rollback does not wait for a quiet moment. kiln's images finish their requests as they stop.
-        run = partial(switch.run, old, begin=begin, drain=not options.is_rollback)
+        # A server on trial has only kiln's own request, which may hang.
+        drain = not (options.is_rollback and on_trial)
+        run = partial(switch.run, old, begin=begin, is_urgent=options.is_rollback, drain=drain)
         return Outcome(**detached.run(lambda interrupted: asdict(run(interrupted))))
 
 
@@ -207,7 +214,7 @@ def _require_same_place(channel: Channel, node: Node, replace: str | None) -> No
     host, port = old.address or next(iter(old.published), ("", None))
     same_port = port in (service.port, old.port)  # a port that follows the pinned one is a default too
     found = {
-        "bind": host if host not in ("", service.bind) else None,
+        "bind": host if host not in ("", service.bind) and not service.site.on_host_network else None,
         "port": None if same_port else port,
         "model_volume": None if f"{old.model_volume}/".startswith(f"{spec.MODELS}/") else old.model_volume,
         "cache_volume": None

@@ -30,6 +30,8 @@ _COMPLETION_SECONDS = 300
 _REPORT_SECONDS = 60
 _LOG_LINES = 20
 _DRAIN_SECONDS = stopping.STOP_SECONDS
+# Time enough for a server to read and tokenise the requests that it has been sent. A stop would refuse those.
+_ADMISSION_SECONDS = 10
 # How long the link to the runtime may be down. Without it there is no way back either.
 _SILENT_SECONDS = 600
 _TRIES = 3
@@ -61,43 +63,72 @@ class Switch:
         self._node.maintain()
         try:
             self._answering(self._node.servers, is_fresh=False, with_key=self._must_ask_key)
+            self._patiently(partial(self._node.admit, seen))
         except (ServerFailure, _TurnBack) as failure:
             raise KilnError(
                 f"{seen.name} is the pinned release, but {failure}; --restart starts it afresh"
             ) from None
         return self._noted(self._scribe.deployed(seen, changed=False))
 
-    def run(self, old: Observed | None, interrupted: threading.Event, *, begin: bool, drain: bool) -> Outcome:
-        """Without `begin`, a killed run has started the new server already."""
+    def run(
+        self, old: Observed | None, interrupted: threading.Event, *, begin: bool, is_urgent: bool, drain: bool
+    ) -> Outcome:
+        """Without `begin`, a killed run has started the new server already.
+
+        What `is_urgent` waits neither for the new server to get ready nor for a quiet moment.
+        """
         self._interrupted = interrupted
         try:
-            if begin:
-                self._let_go(old, drain)
+            if begin and (fault := self._let_go(old, is_urgent, drain)):
+                state = f"{old.image if old else 'the old release'} serves on, as it was never stopped"
+                return self._noted(self._scribe.returned(FAILED, fault, self._previous, state))
             return self._noted(self._finish(begin))
         except Overtaken as reason:
             return self._scribe.returned(INTERRUPTED, str(reason), None, "that command decides what serves")
 
-    def _let_go(self, old: Observed | None, drain: bool) -> None:
+    def _let_go(self, old: Observed | None, is_urgent: bool, drain: bool) -> str | None:
+        """All that comes before the old server's stop. Returns the new one's fault, if it has shown one."""
+        node = self._node
         try:
+            if self._patiently(node.start_early) and not is_urgent:
+                self._wait_until_ready()
+            self._patiently(node.hold)
             if old and old.running and drain:
-                self._drain(old)
+                self._drain(old, is_urgent)
             self._watch()
-        except _TurnBack as reason:
+        except ServerFailure as failure:
+            self._show_log()
+            self._patiently(node.call_off)
+            return mask(str(failure))
+        except (_TurnBack, KilnError) as reason:
+            self._patiently(node.call_off)
             raise KilnError(f"the deploy stopped, as {reason}; no server was touched") from None
         self._patiently(
             partial(self._lock.note, pin=self._scribe.entry.identity, stopping=old.id if old else "")
         )
+        return None
+
+    def _wait_until_ready(self) -> None:
+        limit = self._node.service.load_seconds
+        note("the new release is getting ready, while the old one serves")
+        for _ in polling(limit):
+            self._watch()
+            self._patiently(self._lock.require)
+            if self._patiently(partial(self._node.is_ready, _SLICE_SECONDS)):
+                return
+        raise ServerFailure(f"it did not get ready within {limit} s")
 
     def _finish(self, begin: bool) -> Outcome:
         node, previous = self._node, self._previous
         try:
             if begin:
                 note(f"switching to {node.service.image}")
-                self._patiently(node.switch)
+            self._patiently(node.switch if begin else node.carry_on)
             seen = self._answering(node.starting, is_fresh=True, with_key=self._must_ask_key)
             differences = self._patiently(partial(node.differences, node.service, seen))
             if found := [each for each in differences if each.what == "digest"]:
                 raise ServerFailure(f"it runs another image ({found[0]})")
+            self._patiently(partial(node.admit, seen))
         except Overtaken:
             raise
         except _TurnBack as reason:
@@ -155,16 +186,22 @@ class Switch:
             self._watch()
         return answer.result()
 
-    def _drain(self, old: Observed) -> None:
-        """The server goes on taking requests meanwhile, so this is no time without service."""
-        deadline, told = time.monotonic() + _DRAIN_SECONDS, False
+    def _drain(self, old: Observed, is_urgent: bool) -> None:
+        """A server with no proxy takes requests meanwhile. kiln's images finish theirs as they stop."""
+        question, limit = "idle", _DRAIN_SECONDS
+        if self._patiently(partial(self._node.proxy_of, old)):
+            question = "unconnected"
+            limit = _ADMISSION_SECONDS if is_urgent or stopping.drain_seconds(old.flags) else limit
+        elif is_urgent:
+            return
+        deadline, told = time.monotonic() + limit, False
         with suppress(KilnError):  # it cannot be asked, and so cannot be waited for
-            while fault := self._patiently(partial(self._ask, old, "idle", _SLICE_SECONDS if told else 0)):
+            while fault := self._patiently(partial(self._ask, old, question, _SLICE_SECONDS if told else 0)):
                 if time.monotonic() > deadline:
                     note(f"stopping {old.name} without waiting for its requests: {fault}")
                     return
                 if not told:
-                    note(f"waiting up to {_DRAIN_SECONDS} s for the requests of {old.name}: {fault}")
+                    note(f"waiting up to {limit} s for the requests of {old.name}: {fault}")
                 told = True
 
     def _answering(self, find: Callable[[], list[Observed]], *, is_fresh: bool, with_key: bool) -> Observed:
@@ -208,19 +245,24 @@ class Switch:
             return str(error)
         return None
 
+    def _show_log(self) -> None:
+        with suppress(KilnError, OSError):
+            if log := mask(self._node.log()).strip():
+                _keep_log(self._node.service.name, log)
+
     def _turn_back(self, outcome: str, fault: str) -> Outcome:
         node, previous = self._node, self._previous
         self._patiently(self._lock.require)
         self._interrupted = threading.Event()  # a second Ctrl-C must not stop the way back
-        with suppress(KilnError, OSError):
-            if outcome == FAILED and (log := mask(node.log()).strip()):
-                _keep_log(node.service.name, log)
+        if outcome == FAILED:
+            self._show_log()
         note(f"{fault}; bringing the old release back")
         try:
             if not self._patiently(partial(node.bring_back, previous.service if previous else None)):
                 return self._scribe.lost(outcome, fault, "there is no old release to bring back")
             self._patiently(partial(self._lock.note, stopping=""))
             seen = self._answering(partial(node.starting, old=True), is_fresh=False, with_key=False)
+            self._patiently(partial(node.admit, seen))
             previous = self._patiently(partial(identify.recognise, self._channel, node, seen))
         except _TurnBack:  # whoever moved the channel will deploy it
             return self._scribe.returned(outcome, fault, None, "the old release is starting again")

@@ -12,7 +12,7 @@ from packaging.markers import Marker
 from kiln.build import places, version
 from kiln.build.setup import tools, venv
 from kiln.errors import KilnError
-from kiln.release import programs
+from kiln.release import programs, proxy_image
 from kiln.system import files
 from kiln.system.programs import run
 from kiln.system.progress import say
@@ -52,6 +52,7 @@ def make(folder: Path, pythons: list[str]) -> None:
                 programs.find(name) if os.environ.get("KILN_TOOLS") else tools.installed(name),
                 partial / "tools",
             )
+        shutil.copytree(proxy_image.layout(), partial / "tools" / proxy_image.FOLDER)
         _copy_kiln(partial / "lib/kiln")
         shutil.move(partial / "lib/kiln/deploy/monitoring", partial)
         for python in pythons:

@@ -21,7 +21,7 @@ def differences(*words):
 
 def placement(node):
     [found] = json.loads(node.podman("inspect", "kiln-prod"))
-    return found["HostConfig"]["PortBindings"], {
+    return found["Config"]["Labels"]["kiln.route"].split()[:2], {
         each["Destination"]: each["Source"] for each in found["Mounts"]
     }
 
@@ -54,9 +54,8 @@ def test_a_broken_release_is_undone_and_a_rollback_needs_no_registry(node):
     endless = node.stream(1000)
     deploying = node.launch("deploy", "prod")
     assert any("1 still in flight" in line for line in deploying.stderr)
-    last = node.stream(24)
     endless.close()
-    assert b'"completion_tokens":24' in last.read()
+    assert b'"completion_tokens":24' in node.stream(24).read()
     assert finish(deploying)[0] == 0
     assert node.serving() == "C"
 
@@ -88,7 +87,7 @@ def test_what_was_changed_by_hand_shows_and_a_deploy_mends_or_refuses_it(node):
     (node.model / "generation_config.json").unlink()
 
     command = kiln("render", "prod").out.replace("\\\n", "")
-    node.podman("rm", "--force", "--time=0", "kiln-prod")
+    kiln("stop", "prod")
     node.podman(*shlex.split(command.replace("--seed 1", "--seed 2").replace("=ours", "=theirs"))[1:])
     found = dict(differences())
     assert "--seed 2" in found["flags"]
@@ -106,15 +105,6 @@ def test_what_was_changed_by_hand_shows_and_a_deploy_mends_or_refuses_it(node):
     assert (node.serving(), differences()) == ("A", [])
     kiln("site", "prod", "--extra-args=--cpu-shares 512")
     assert [what for what, _ in differences()] == ["settings"]
-
-
-def test_a_server_that_is_healthy_but_completes_nothing_is_undone(node):
-    node.store_site()
-    node.release("A", flags="odd:none")
-    kiln("deploy", "prod")
-    node.release("B", flags="--api-key that-nobody-has")
-    assert "it is healthy, yet /v1/completions gave HTTP 401" in refused("deploy", "prod")
-    assert node.serving() == "A"
 
 
 def test_a_pinned_port_tls_and_the_api_key_survive_a_rollback(node, monkeypatch):

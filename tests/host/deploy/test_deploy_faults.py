@@ -108,7 +108,7 @@ def test_a_release_that_hangs_gives_way_to_ctrl_c_and_to_a_rollback(node):
 
 
 def test_a_first_release_that_never_loads_is_given_up_and_the_lack_of_a_server_is_said(node):
-    node.store_site("--load-timeout=10")
+    node.store_site("--load-timeout=10", "--no-proxy")
     node.release("A", flags=HANGS)
     message = refused("deploy", "prod")
     assert "not healthy within 10 s" in message

@@ -2,27 +2,15 @@
 
 import json
 
-import pytest
-
-from tests.host.deploy.node import finish, machine, programs, wait_for
+from tests.host.deploy.node import finish, wait_for
 from tests.host.deploy.node.fixtures import *  # noqa: F403
-from tests.host.deploy.node.fixtures import node_for_tests
 from tests.support.commands import attempt, kiln, refused, report
 
 SMALL = "odd:none"
 
 
-@pytest.fixture
-def apart(monkeypatch):
-    """A node whose network has nothing but a loopback, so that 0.0.0.0 opens nothing."""
-    machine.require_root()
-    programs()
-    with machine.own_network(), node_for_tests(monkeypatch) as node:
-        yield node
-
-
 def test_the_key_of_a_server_that_was_started_by_hand_is_kept(node):
-    node.store_site()
+    node.store_site("--no-proxy")
     node.release("A", flags=SMALL)
     publish, mount = f"--publish=127.0.0.1:{node.port}:8000", f"--volume={node.model}:/model:ro"
     by_hand = ["run", "--detach", "--name=by-hand", publish, mount]
@@ -41,7 +29,7 @@ def test_the_key_of_a_server_that_was_started_by_hand_is_kept(node):
 def test_a_changed_key_or_other_secret_takes_effect_and_a_rollback_keeps_the_running_key(node, monkeypatch):
     keys, file = (None, "first", "second", "third"), node.folder / "secrets"
     file.write_text("VLLM_API_KEY=first\n")
-    node.store_site(f"--extra-args=--env-file {file}", "--secret-env=HUB_TOKEN")
+    node.store_site(f"--extra-args=--env-file {file}", "--secret-env=HUB_TOKEN", "--no-proxy")
     node.release("A", flags=SMALL)
     node.release("B", flags=SMALL)
     assert "HUB_TOKEN has no value" in refused("deploy", "prod")

@@ -13,6 +13,7 @@ import pytest
 
 from kiln.build.setup import tools
 from tests.host.deploy.node import LONG, cluster, finish, machine, wait_for
+from tests.host.deploy.node.agents import ten_agents
 from tests.host.deploy.node.fixtures import node_for_tests
 from tests.host.support.registry import make_certificate
 from tests.support.commands import attempt, kiln, refused, report
@@ -27,11 +28,12 @@ HASTE = {
     "readinessProbe": {"periodSeconds": 1},
     "livenessProbe": {"periodSeconds": 4, "failureThreshold": 2},
 }
+with_services = pytest.mark.parametrize("site", [{"services": True}], indirect=True, ids=["kube-proxy"])
 MANUAL = (Path(__file__).parents[3] / "docs/operate/deploying.md").read_text()
 
 
 @pytest.fixture
-def site(monkeypatch):
+def site(monkeypatch, request):
     machine.require_root()
     cluster.programs()
     with machine.own_network(), node_for_tests(monkeypatch) as node:
@@ -39,7 +41,7 @@ def site(monkeypatch):
         node.environment["PATH"] = os.environ["PATH"]
         monkeypatch.setenv("KUBECONFIG", str(node.folder / "cluster/kubeconfig"))
         monkeypatch.setenv("KUBECACHEDIR", str(node.folder / "cache"))
-        with cluster.cluster(node, gpus=2) as made:
+        with cluster.cluster(node, gpus=2, **getattr(request, "param", {})) as made:
             yield made
 
 
@@ -144,7 +146,7 @@ def test_replicas_are_replaced_one_at_a_time_and_the_first_failure_undoes_the_sw
 @LONG
 def test_a_new_key_a_new_release_and_a_rollback_under_gitops_with_no_registry_or_secret(site):
     node = site.node
-    store_site(site, "--replicas=2")
+    store_site(site, "--replicas=2", "--no-proxy")
     a = node.release("A", "--weights", node.model, flags="odd:none")
     set_key(site, "first")
     assert "violates PodSecurity" in refused("deploy", "prod", "--model-volume", node.model)
@@ -179,7 +181,36 @@ def test_a_new_key_a_new_release_and_a_rollback_under_gitops_with_no_registry_or
     assert report("status", "prod", "--live")["live"]["differences"] == []
 
 
+def entrance(site):
+    return json.loads(site.kubectl("get", "service", "kiln-prod", "-ojson"))["spec"]["clusterIP"]
+
+
 @LONG
+@with_services
+def test_requests_for_one_replica_wait_through_a_broken_deploy_a_good_one_and_a_rollback(site):
+    node = site.node
+    store_site(site)
+    set_key(site, "first")
+    node.release("A", flags="odd:none")
+    kiln("deploy", "prod", "--no-proxy")
+    assert "warning" not in kiln("deploy", "prod").err
+    assert report("status", "prod", "--live")["live"]["proxy"] == "kiln-prod-proxy"
+    with ten_agents((entrance(site), 8000), {"prompt": "Hi", "seconds": 0.5}, "first") as agents:
+        node.release("fails", flags="odd:fails")
+        assert "healthy, yet" in refused("deploy", "prod")
+        node.release("B", flags="odd:none")
+        kiln("deploy", "prod")
+        agents.go_on()
+        node.registry.stop()
+        kiln("rollback", "prod", "--offline", "--deploy")
+        agents.go_on()
+    assert (agents.failed, releases(site)) == ([], ["A"])
+    kiln("stop", "prod")
+    assert "proxy" not in site.kubectl("get", "deployments,secrets", "-oname")
+
+
+@LONG
+@with_services
 def test_the_manuals_recipe_for_tls(site):
     recipe = MANUAL.partition("\n## TLS\n")[2]
     patch = json.loads(re.search(r"```json\n(.*?)```", recipe, re.DOTALL)[1])
@@ -191,6 +222,8 @@ def test_the_manuals_recipe_for_tls(site):
     site.node.release("B")
     kiln("deploy", "prod")
     [pod] = wait_for(lambda: all(map(is_ready, found := site.pods())) and found)
-    assert takes(pod, None, "first", certificate=certificate) == ["first"]
+    assert report("status", "prod", "--live")["live"]["proxy"] == "kiln-prod-proxy"
+    for way_in in (pod, {"status": {"podIP": entrance(site)}}):
+        assert takes(way_in, None, "first", certificate=certificate) == ["first"]
     with pytest.raises((OSError, http.client.HTTPException)):
         ask(pod, "/v1/models")

@@ -21,7 +21,7 @@ status=$?
 [ -e {folder}/down ] && cut
 exit $status
 """
-MOST_CALLS = 80  # about what a deploy makes
+MOST_CALLS = 100  # about what a deploy makes
 
 
 @contextmanager
@@ -44,7 +44,9 @@ def node(monkeypatch):
         monkeypatch.setenv("VLLM_API_KEY", "the-key")
         node.store_site()
         node.release("first", flags="odd:none")
-        kiln("deploy", "prod")
+        with monkeypatch.context() as roomy:  # podman copies the proxy's image there as it loads it
+            roomy.setenv("TMPDIR", str(node.folder))
+            kiln("deploy", "prod")
         monkeypatch.delenv("VLLM_API_KEY")
         node.wrap_podman(LINK.format(folder=node.folder))
         yield node
@@ -74,9 +76,8 @@ def deploy_with(node, fault, is_due, delay=0.0):
 
 def assert_one_server(node, names):
     running = [name for name, state in node.containers().items() if state == "running"]
-    assert [name for name in running if name != "kiln-prod.previous" and ".check-" not in name] == [
-        "kiln-prod"
-    ]
+    others = [name for name in running if name != "kiln-prod.previous" and ".check-" not in name]
+    assert sorted(others) == ["kiln-prod", "kiln-prod.proxy"]
     assert node.serving() in names
     assert node.takes(None, "the-key") == ["the-key"]
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from contextlib import contextmanager
 from functools import partial
 
@@ -12,6 +13,7 @@ from kiln.release.ledger import profile
 from kiln.release.oci.names import Reference
 from tests.host.deploy import prometheus
 from tests.host.deploy.node import LONG, wait_for
+from tests.host.deploy.node.agents import ten_agents
 from tests.host.deploy.node.fixtures import node_for_tests
 from tests.host.deploy.node.gpu_host import gpu_host
 from tests.support import ledgers, oci
@@ -62,7 +64,7 @@ def site(image, podman, run_in_image, monkeypatch):
 
 def assert_serves(node, name, key):
     wait_for(lambda: node.request("/v1/models", key=key)[0] == 200, 900, pause=0.5)
-    assert node.containers() == {"kiln-prod": "running"}
+    assert node.containers() == {"kiln-prod": "running", "kiln-prod.proxy": "running"}
     assert node.request("/v1/models", key=key)[1]["data"][0]["id"] == name
     assert node.takes(None, "first-key", "second-key") == [key]
     assert report("status", "prod")["model"] == name
@@ -89,6 +91,44 @@ def test_a_deploy_a_broken_one_a_new_key_a_reboot_and_a_rollback(site):
 
     site.kiln("rollback", "prod", "--offline", "--deploy", VLLM_API_KEY="first-key")
     check("A", "second-key")
+
+
+def test_ten_agents_lose_only_the_requests_that_ran_in_a_killed_engine(site):
+    node, body = site.node, {"prompt": "Once upon a time", "max_tokens": 8, "ignore_eos": True}
+    site.pin("A")
+    site.kiln("deploy", "prod", "--offline", VLLM_API_KEY="first-key")
+    # The server answers these without reading them, and the proxy must not hide that answer.
+    for key, megabytes, status in [("first-key", 36, 413), ("wrong-key", 20, 401)] * 5:
+        assert node.request("/v1/completions", {"prompt": "x" * (megabytes << 20)}, key=key)[0] == status
+
+    with ten_agents(("127.0.0.1", node.port), body, "first-key") as agents:
+
+        def through(*words, status=0):
+            began = time.monotonic()
+            said = site.kiln(*words, "prod", "--offline", status=status)
+            agents.go_on(900)
+            waited = max(call.ended - call.began for call in agents.calls if call.ended > began)
+            print(f"{words}: {time.monotonic() - began:.0f} s, and the slowest reply took {waited:.0f} s")
+            return said
+
+        site.pin("B")
+        assert "getting ready" in through("deploy")
+        site.pin("too-small", "--num-gpu-blocks-override=2", "--gpu-memory-utilization=0.00001")
+        assert "answers again, and prod is pinned to it" in through("deploy", status=1)
+        through("rollback", "--deploy")
+        assert agents.failed == []
+
+        node.podman("exec", "kiln-prod", "pkill", "-KILL", "-f", "EngineCore")
+        killed = time.monotonic()
+        wait_for(lambda: agents.failed)
+        agents.go_on(900)
+    lost = agents.failed
+    print(len(agents.calls), "calls; lost:", [(call.status, round(call.began - killed, 2)) for call in lost])
+    assert len({call.user.partition("-")[0] for call in lost}) == len(lost)  # at most one of each agent
+    replies = [json.loads(call.reply) for call in agents.calls if call.status == 200]
+    assert {reply["choices"][0]["finish_reason"] for reply in replies} == {"length"}
+    assert {reply["model"] for reply in replies} == {"A", "B"}
+    assert_serves(node, "A", "first-key")
 
 
 def test_a_stopped_engine_fires_the_alert_and_is_restarted(site):

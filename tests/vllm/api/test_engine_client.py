@@ -57,6 +57,8 @@ def test_a_stopping_engine_admits_nothing(started):
             client.engine_core.resources.stop_requested = True
             with pytest.raises(GracefulHTTPError, match="stopping"):
                 client.check_admission()
+            with pytest.raises(EngineDeadError):
+                await client.check_health()
 
     asyncio.run(run())
 

@@ -68,6 +68,11 @@ def installed(program: str, folder: Path | None = None) -> Path:
     return _install(program, _pins(program, folder)) / "bin" / program
 
 
+def loader() -> Path:
+    """The dynamic loader of the image's glibc."""
+    return _install("glibc", _pins("glibc")) / "x86_64-conda-linux-gnu/sysroot/lib64" / _LOADER.name
+
+
 def find(program: str, folder: Path | None = None) -> Path:
     """What to run for a pinned program: its file, or a script that starts it with the image's glibc."""
     file = installed(program, folder)
@@ -76,7 +81,7 @@ def find(program: str, folder: Path | None = None) -> Path:
     with file.open("rb") as stream:
         if bytes(_LOADER) not in stream.read(1 << 16):  # it is static
             return file
-    glibc = _install("glibc", _pins("glibc")) / "x86_64-conda-linux-gnu/sysroot/lib64"
+    glibc = loader().parent
     start = [glibc / _LOADER.name, "--library-path", f"{glibc}:{file.parents[1]}/lib", file]
     script = file.parents[1] / glibc.parents[2].name / program
     if not script.exists():

@@ -53,9 +53,29 @@ class Node(ABC):
         """All of its replicas."""
         return [seen] if (seen := self.serving()) else []
 
-    def faults(self) -> list[Difference]:
+    def faults(self, seen: Observed) -> list[Difference]:
         """What is amiss around the server."""
         return []
+
+    @abstractmethod
+    def proxy_of(self, seen: Observed) -> str | None:
+        """The name of the proxy that this server is behind."""
+
+    def lacks_proxy(self, seen: Observed) -> bool:
+        """Whether it takes a restart to put this server behind the proxy."""
+        return False
+
+    @abstractmethod
+    def fetch_proxy(self, *, offline: bool, is_urgent: bool) -> None:
+        """Get the proxy's image onto the node. What `is_urgent` goes on without one."""
+
+    @abstractmethod
+    def hold(self) -> None:
+        """Make new requests wait, if there is a proxy."""
+
+    @abstractmethod
+    def admit(self, seen: Observed) -> None:
+        """This server is accepted, so give it the clients' requests."""
 
     def strangers(self) -> list[Observed]:
         """Other running containers that hold the service's address, or are servers of its image."""
@@ -89,9 +109,24 @@ class Node(ABC):
     def stage(self, old: Observed | None) -> None:
         """All that can be done, or can go wrong, before the old server stops."""
 
+    def start_early(self) -> bool:
+        """Start the new server beside the old one, if it can wait there without the GPUs."""
+        return False
+
+    def is_ready(self, seconds: float) -> bool:
+        """Whether that server lacks only the GPUs, by then. ServerFailure if it has ended."""
+        return True
+
+    @abstractmethod
+    def call_off(self) -> None:
+        """The old server has not been stopped, and goes on as before."""
+
     @abstractmethod
     def switch(self) -> None:
         """Stop the old server and start the new one."""
+
+    def carry_on(self) -> None:  # noqa: B027
+        """Do what a killed `switch` may have left undone, although the new server runs."""
 
     @abstractmethod
     def starting(self, *, old: bool = False) -> list[Observed]:

@@ -47,6 +47,8 @@ class Compose(Containers):
         if old and old.labels.get(_PROJECT) != self.name:  # Compose would refuse the name
             self.engine.remove(self.replaced)
             self.engine.rename(self.name, self.replaced)
+        if not service.route:
+            self.proxy.remove()
         self.engine.client.guard()
         text = compose_file(self.engine.as_held(service) or service)
         self._compose(text, values, "up", "--detach", "--force-recreate")
@@ -76,7 +78,7 @@ class Compose(Containers):
         return not recorded
 
     def stage(self, old: Observed | None) -> None:
-        self.service = replace(self.service, rotates_logs=self.engine.logs_to_files())
+        self.service = self._routed(replace(self.service, rotates_logs=self.engine.logs_to_files()))
         self._old_values = self.held_values(old)
         self._took_over = bool(old and old.labels.get(_PROJECT) != self.name)
         self._compose(compose_file(self.service), self.values, "config", "--quiet")
@@ -84,6 +86,9 @@ class Compose(Containers):
     def switch(self) -> None:
         self._end_halt()
         self._up(self.service, self.values)
+
+    def carry_on(self) -> None:
+        """Compose starts the new server last."""
 
     def starting(self, *, old: bool = False) -> list[Observed]:
         return super().starting(old=True)
@@ -104,15 +109,14 @@ class Compose(Containers):
             values = self.values | {
                 name: self._old_values[name] for name in names if name in self._old_values
             }
-            self._up(
-                replace(previous, absent=frozenset([API_KEY]), rotates_logs=self.service.rotates_logs), values
-            )
+            again = replace(previous, absent=frozenset([API_KEY]), rotates_logs=self.service.rotates_logs)
+            self._up(self._routed(again), values)
         elif self._took_over:
             if self.engine.inspect(self.replaced):
                 self.engine.remove(self.name)
                 self.engine.rename(self.replaced, self.name)
             self.engine.stop(self.name)
-            self.engine.start(self.name)
+            self._start_again()
         else:
             self.engine.stop(self.name, at_once=True)
             return False

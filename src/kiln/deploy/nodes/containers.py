@@ -2,29 +2,36 @@
 
 The new container is NAME.next until it has answered. The old one is only stopped, so that it can come back
 exactly as it was. After that NAME.previous sleeps in its image, which no `prune` takes while it runs.
+
+Each server has a port of its own on loopback, so the proxy can tell the accepted one from one on trial.
 """
 
 import os
 import secrets
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from kiln.deploy import loading
+from kiln.deploy import loading, questions
 from kiln.deploy.client import Said
 from kiln.deploy.engine import HALTED, Engine
 from kiln.deploy.lock import Store
 from kiln.deploy.nodes import lock_stores, systemd
 from kiln.deploy.nodes.base import Node
 from kiln.deploy.observed import Difference, Observed
+from kiln.deploy.proxy import config, container
 from kiln.deploy.render import Service, docker, spec
 from kiln.deploy.waiting import ServerFailure
 from kiln.errors import KilnError
+from kiln.formats import hold
 from kiln.formats.secrets import API_KEY
 from kiln.system import textfile
 from kiln.system.progress import note
 
 _EVERYWHERE = {"0.0.0.0", "::"}
+# Below both the kernel's ephemeral ports and Kubernetes' node ports.
+_INNER_PORTS = range(20000, 30000)
 
 
 class Containers(Node):
@@ -40,16 +47,17 @@ class Containers(Node):
         self.next, self.previous = f"{self.name}.next", f"{self.name}.previous"
         self.halted, self.replaced = self.name + HALTED, f"{self.name}.replaced"
         self.client = self.engine.client
+        self.proxy, self._has_proxy = container.Proxy(self.engine, self.name), False
         self._is_staged = False
 
     def lock_store(self) -> Store:
         return lock_stores.Volumes(self.client, self.name)
 
     def serving(self) -> Observed | None:
-        arriving = self.engine.inspect(self.next)
-        if arriving and arriving.running:
+        arriving, settled = self.engine.inspect(self.next), self.engine.inspect(self.name)
+        if arriving and arriving.running and not (settled and settled.running):
             return arriving
-        return self.engine.inspect(self.name) or self.engine.inspect(self.halted)
+        return settled or self.engine.inspect(self.halted)
 
     def offered_values(self) -> dict[str, str]:
         """The client reads each --env-file on this machine, and a variable of the shell wins over it."""
@@ -75,10 +83,50 @@ class Containers(Node):
         keys = seen.flags.get("api-key")  # vLLM prefers the flag to the variable
         return seen.env | ({API_KEY: keys[0]} if isinstance(keys, list) else {})
 
-    def faults(self) -> list[Difference]:
+    def faults(self, seen: Observed) -> list[Difference]:
+        found = self.proxy.differences(seen)
+        if seen.name != self.next and (waiting := self.engine.inspect(self.next)) and waiting.running:
+            found.append(Difference("container", f"only {self.name}", f"{self.next} waits for the GPUs"))
         if self.engine.runtime == "podman" and systemd.is_missing(self.service):
-            return [Difference("reboot", "a server that returns", f"{self.name}.service is not enabled")]
-        return []
+            found.append(Difference("reboot", "a server that returns", f"{self.name}.service is not enabled"))
+        return found
+
+    def proxy_of(self, seen: Observed) -> str | None:
+        return self.proxy.name if seen.route else None
+
+    def lacks_proxy(self, seen: Observed) -> bool:
+        return self._has_proxy and not seen.route
+
+    def fetch_proxy(self, *, offline: bool, is_urgent: bool) -> None:
+        try:
+            self._has_proxy = not self.service.site.no_proxy and bool(self.proxy.fetch(is_urgent=is_urgent))
+        except KilnError as error:
+            if not is_urgent:
+                raise KilnError(
+                    f"{error}\n--no-proxy deploys without the proxy. No server was touched"
+                ) from None
+            note(f"warning: going on without the proxy: {error}")
+
+    def hold(self) -> None:
+        self.proxy.point(config.HELD)
+
+    def admit(self, seen: Observed) -> None:
+        self.proxy.admit(self.service, seen)
+
+    def _routed(self, service: Service) -> Service:
+        """The service behind the proxy, on a port that no container has."""
+        if service.site.no_proxy or not self._has_proxy:
+            return service
+        taken = {service.port}
+        for seen in self.engine.listed("--all"):
+            taken |= {port for _, port in seen.published} | ({seen.route.inner_port} if seen.route else set())
+        host = str(service.flags.get("host") or "::") if service.site.on_host_network else service.bind
+        inner_port = secrets.choice([port for port in _INNER_PORTS if port not in taken])
+        return replace(service, route=spec.Route(host, service.port, inner_port))
+
+    def _point_at_the_accepted(self) -> None:
+        if (seen := self.engine.inspect(self.name)) and seen.route:
+            self.proxy.point(seen.route.upstream)
 
     def strangers(self) -> list[Observed]:
         image = self.engine.image_id(self.service.image)
@@ -86,6 +134,7 @@ class Containers(Node):
             seen
             for seen in self.engine.running()
             if seen.name not in (self.name, self.next)
+            and not seen.name.startswith(self.proxy.name)
             and (
                 self._holds_the_address(seen)
                 or seen.name == f"{self.name}.gate"
@@ -104,10 +153,11 @@ class Containers(Node):
         for seen in self.strangers():
             if seen.name == f"{self.name}.gate":
                 raise KilnError(f"`kiln gate` has the GPUs, in {seen.name}; interrupt it first")
-            if seen.name != replace and self._holds_the_address(seen):
+            server = seen.name.removesuffix(container.SUFFIX)
+            if server != replace and self._holds_the_address(seen):
                 raise KilnError(
                     f"the container {seen.name} holds port {self.service.port}, and is not {self.name}. "
-                    f"Add --replace {seen.name} to take over from it, or choose another --port"
+                    f"Add --replace {server} to take over from it, or choose another --port"
                 )
         if replace in (None, self.name):
             return
@@ -121,6 +171,9 @@ class Containers(Node):
         if name != self.name and self.engine.inspect(name):
             self.engine.remove(self.name)
             self.engine.remove(self.halted)
+            if self.engine.inspect(name + container.SUFFIX):
+                self.proxy.remove()
+                self.engine.rename(name + container.SUFFIX, self.proxy.name)
             self.engine.rename(name, self.name)
 
     def differences(self, service: Service, seen: Observed) -> list[Difference]:
@@ -168,8 +221,18 @@ class Containers(Node):
 
     def stage(self, old: Observed | None) -> None:
         self.service = replace(self.service, rotates_logs=self.engine.logs_to_files())
+        self.service = self._routed(self.service)
         if not (old and old.name == self.next):
+            if old and old.running and self._can_start_early():
+                file = f"{spec.CACHE}/hold/{self.name}.{secrets.token_hex(8)}"
+                self.service = replace(self.service, hold_file=file)
             self._create()
+
+    def _can_start_early(self) -> bool:
+        """Not if both servers would need the same address."""
+        own = self.service.site.options("--publish", "-p", "--ip", "--ip6", "--mac-address")
+        obeys = self.engine.image_labels(self.service.image).get(hold.LABEL) == "1"
+        return bool(obeys and self.service.route and not own)
 
     def _create(self) -> None:
         self.engine.remove(self.next)
@@ -177,6 +240,23 @@ class Containers(Node):
             replace(self.service, name=self.next, cache=self.service.cache_volume), self.values
         )
         self._is_staged = True
+
+    def start_early(self) -> bool:
+        if file := self.service.hold_file:
+            self.engine.put(self.next, spec.CACHE, {file.removeprefix(f"{spec.CACHE}/"): ""})
+            self.engine.start(self.next)
+        return bool(file)
+
+    def is_ready(self, seconds: float) -> bool:
+        [seen] = self.starting()
+        if seen.restarts or not seen.running:
+            raise ServerFailure(f"it {'exited' if seen.running else seen.state} while it got ready")
+        return questions.is_ready(partial(self.python_in, self.next), seconds)
+
+    def call_off(self) -> None:
+        self._point_at_the_accepted()
+        if self._is_staged:
+            self.engine.remove(self.next)
 
     def _end_halt(self) -> None:
         if self.engine.inspect(self.halted):
@@ -189,8 +269,19 @@ class Containers(Node):
         if not self._is_staged:  # another run's container has the name, and was never accepted
             self._create()
         self._end_halt()
+        self.carry_on()
+
+    def carry_on(self) -> None:
         self.engine.stop(self.name)
-        self.engine.start(self.next)
+        [seen] = self.starting()
+        if not seen.route:
+            self.proxy.remove()
+        if not seen.running:
+            self.engine.start(self.next)
+        if hold.VARIABLE in seen.env:
+            questions.end_hold(partial(self.python_in, self.next))
+        # Nothing answers there now, so requests go on waiting. But a reboot would start that server again.
+        self._point_at_the_accepted()
 
     def starting(self, *, old: bool = False) -> list[Observed]:
         if seen := self.engine.inspect(self.name if old else self.next):
@@ -206,12 +297,14 @@ class Containers(Node):
 
     def halt(self) -> None:
         """Under another name, which no reboot starts."""
+        self.proxy.point(config.STOPPED)
         self.engine.stop(self.next)
         self.engine.stop(self.name)
         if last := next((name for name in (self.name, self.next) if self.engine.inspect(name)), None):
             self.engine.remove(self.halted)
             self.engine.rename(last, self.halted)
         self.engine.remove(self.next)
+        self.proxy.remove()
 
     def maintain(self) -> None:
         self.engine.remove(self.next)
@@ -260,15 +353,21 @@ class Containers(Node):
                 note(f"removing {self.replaced}, as {self.engine.runtime} cannot change its --restart always")
                 self.engine.remove(self.replaced)
 
+    def _start_again(self) -> None:
+        if (seen := self.engine.inspect(self.name)) and not seen.route:
+            self.proxy.remove()
+        self.engine.start(self.name)
+
     def bring_back(self, previous: Service | None) -> bool:
         self.engine.stop(self.next, at_once=True)
         self._end_halt()
         if exists := self.engine.inspect(self.name):
             self.engine.stop(self.name)  # it may still be finishing its requests, and would exit after that
         elif previous:  # it was started with --rm, or somebody has removed it
-            self.engine.create(replace(previous, rotates_logs=self.service.rotates_logs), self.values)
+            again = replace(previous, rotates_logs=self.service.rotates_logs)
+            self.engine.create(self._routed(again), self.values)
         if exists or previous:
-            self.engine.start(self.name)
+            self._start_again()
         with suppress(KilnError):  # last, as the site does not need it. The next deploy tries again
             self.engine.remove(self.next)
         return bool(exists or previous)

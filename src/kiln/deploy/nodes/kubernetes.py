@@ -11,11 +11,13 @@ from functools import partial
 from pathlib import Path
 
 from kiln.deploy import questions
-from kiln.deploy.client import QUERY_SECONDS, Client, Said
+from kiln.deploy.client import QUERY_SECONDS, Said
+from kiln.deploy.kubectl import Kubectl
 from kiln.deploy.lock import Store
 from kiln.deploy.nodes import gitops, lock_stores, pods
 from kiln.deploy.nodes.base import Node
 from kiln.deploy.observed import Difference, Observed, settings_differences
+from kiln.deploy.proxy import cluster
 from kiln.deploy.render import Service, kubernetes, spec
 from kiln.deploy.render.patch import merged
 from kiln.deploy.render.yaml import literal
@@ -42,9 +44,8 @@ def _selector(labels: dict[str, str]) -> str:
 class Kubernetes(Node):
     def __init__(self, service: Service) -> None:
         super().__init__(service)
-        site = service.site
-        where = {"--context": site.host, "--namespace": site.namespace}
-        self.client = Client(["kubectl", *(f"{flag}={value}" for flag, value in where.items() if value)])
+        self._kubectl = Kubectl(service.site)
+        self.client, self._proxy = self._kubectl.client, cluster.Proxy(self._kubectl, service)
         self._offline = False
         self._before: Json | None = None  # the Deployment as the switch found it
         self._returning: int | None = None  # how many replicas are being brought back
@@ -60,16 +61,6 @@ class Kubernetes(Node):
     def lock_store(self) -> Store:
         return lock_stores.Lease(self.client, self.service.name)
 
-    def _get(self, *words: str) -> Json | None:
-        said = self.client.must("get", *words, "--ignore-not-found", "--output=json", record=False)
-        found: Json | None = self.client.document(said) if "{" in said.output else None
-        return found
-
-    def _apply(self, objects: list[Json], *options: str) -> None:
-        listed = json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
-        if not (said := self.client.feed(listed, "apply", "--filename=-", *options)).ok:
-            raise KilnError(self.client.failure("apply", said))
-
     def _replace(self, parts: Json) -> None:
         """Set these paths of the Deployment in one step. `apply` would keep what `kubectl edit` has added."""
         change = [{"op": "add", "path": path, "value": value} for path, value in parts.items()]
@@ -79,22 +70,24 @@ class Kubernetes(Node):
 
     def _pods(self, *, leaving: bool = False) -> list[Json]:
         """Oldest first. An evicted pod stays beside its successor, and is left out."""
-        found = (self._get("pods", _selector(kubernetes.pod_labels(self.service))) or {}).get("items", [])
+        found = (self._kubectl.get("pods", _selector(kubernetes.pod_labels(self.service))) or {}).get(
+            "items", []
+        )
         live = [pod for pod in found if leaving or "deletionTimestamp" not in pod["metadata"]]
         live = [pod for pod in live if pod["status"].get("phase") not in ("Failed", "Succeeded")]
         return sorted(live, key=lambda pod: pod["metadata"]["creationTimestamp"])
 
     def _observed(self, found: list[Json], deployment: Json) -> list[Observed]:
-        entrance = self._get("service", self.service.name) if found else None
+        entrance = self._kubectl.get("service", self.service.name) if found else None
         return [pods.observed(pod, deployment, entrance) for pod in found]
 
     def serving(self) -> Observed | None:
-        if (deployment := self._get("deployment", self.service.name)) is None:
+        if (deployment := self._kubectl.get("deployment", self.service.name)) is None:
             return None
         return self._observed(self._pods()[-1:] or [pods.unborn(deployment)], deployment)[0]
 
     def servers(self) -> list[Observed]:
-        deployment = self._get("deployment", self.service.name)
+        deployment = self._kubectl.get("deployment", self.service.name)
         return self._observed(list(filter(pods.has_begun, self._pods())), deployment) if deployment else []
 
     def _secret_references(self) -> list[tuple[str, str | None, str]]:
@@ -105,7 +98,7 @@ class Kubernetes(Node):
         references = self._secret_references()
         try:
             stored = {
-                name: (self._get("secret", name) or {}).get("data", {})
+                name: (self._kubectl.get("secret", name) or {}).get("data", {})
                 for name in {each[0] for each in references}
             }
         except KilnError as error:
@@ -131,6 +124,24 @@ class Kubernetes(Node):
     def how_to_set(self, name: str) -> str:
         command = shlex.join([*self.client.command, "create", "secret", "generic", self.service.name])
         return f'Put {name} in its Secret, as with `{command} --from-literal={name}="${name}"`'
+
+    def faults(self, seen: Observed) -> list[Difference]:
+        return self._proxy.differences()
+
+    def proxy_of(self, seen: Observed) -> str | None:
+        return self._proxy.name if self._proxy.is_in_front else None
+
+    def fetch_proxy(self, *, offline: bool, is_urgent: bool) -> None:
+        self._proxy.fetch(offline=offline or is_urgent)
+
+    def hold(self) -> None:
+        self._proxy.hold()
+
+    def admit(self, seen: Observed) -> None:
+        self._proxy.admit(seen, partial(self.python_in, seen.name))
+
+    def call_off(self) -> None:
+        self._proxy.release()
 
     def require_room(self, replace: str | None) -> None:
         if replace not in (None, self.service.name):
@@ -199,7 +210,7 @@ class Kubernetes(Node):
             "--field-selector=status.phase!=Running,status.phase!=Pending",
         )
         try:
-            self._apply(
+            self._kubectl.apply(
                 [
                     {
                         "apiVersion": "v1",
@@ -210,7 +221,7 @@ class Kubernetes(Node):
                 ]
             )
             for _ in polling(kubernetes.PULL_SECONDS + seconds if seconds else float("inf")):
-                made = self._get("pod", name)
+                made = self._kubectl.get("pod", name)
                 if made is None or made["status"].get("phase") in ("Succeeded", "Failed"):
                     return self.client.call("logs", name)
                 pods.require_hope(made)
@@ -256,19 +267,19 @@ class Kubernetes(Node):
     def _stage(self) -> None:
         self.service = replace(self.service, priority_class=self._priority_class())
         objects = kubernetes.objects(self.service)
-        self._apply(objects, "--dry-run=server")
+        self._kubectl.apply(objects, "--dry-run=server")
         # Pod Security only warns of a Deployment, and then refuses its pod when the old one has gone.
         template = objects[0]["spec"]["template"]
         pod = {**template, "metadata": {**template["metadata"], "name": f"{self.service.name}-trial"}}
         try:
-            self._apply([{"apiVersion": "v1", "kind": "Pod", **pod}], "--dry-run=server")
+            self._kubectl.apply([{"apiVersion": "v1", "kind": "Pod", **pod}], "--dry-run=server")
         except KilnError as failure:
             if "exceeded quota" not in str(failure):  # the old pod still counts against it
                 raise
         if self._offered is not None and (lost := self.values.keys() - self._offered):
             secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": self.service.name}}
             # On the server's side, or kubectl would copy the values into an annotation.
-            self._apply(
+            self._kubectl.apply(
                 [{**secret, "stringData": {name: self.values[name] for name in lost}}], "--server-side"
             )
 
@@ -287,24 +298,24 @@ class Kubernetes(Node):
         return None
 
     def switch(self) -> None:
-        if self._before is None and (found := self._get("deployment", self.service.name)):
+        if self._before is None and (found := self._kubectl.get("deployment", self.service.name)):
             gitops.pause(self.client, found)
-            self._before = self._get("deployment", self.service.name)
+            self._before = self._kubectl.get("deployment", self.service.name)
         self._roll(self.service)
 
     def _roll(self, service: Service) -> None:
         """Always to new pods."""
         deployment, entrance = kubernetes.objects(service)
-        if self._get("deployment", service.name):
+        if self._kubectl.get("deployment", service.name):
             wanted = {**deployment["spec"], "template": pods.stamped(deployment["spec"]["template"])}
             self._replace({"/spec": wanted})
-        self._apply([deployment, entrance])
+        self._kubectl.apply([deployment, self._proxy.entrance(entrance)])
 
     def _arrivals(self, deployment: Json) -> list[Json]:
         return [pod for pod in self._pods() if pods.is_from(pod, deployment["spec"]["template"])]
 
     def starting(self, *, old: bool = False) -> list[Observed]:
-        deployment = self._get("deployment", self.service.name)
+        deployment = self._kubectl.get("deployment", self.service.name)
         if deployment is None:
             raise ServerFailure("its Deployment has been deleted")
         status = deployment.get("status", {})
@@ -319,7 +330,7 @@ class Kubernetes(Node):
         return self._observed(list(filter(pods.has_begun, arrivals)), deployment)
 
     def log(self) -> str:
-        deployment = self._get("deployment", self.service.name)
+        deployment = self._kubectl.get("deployment", self.service.name)
         arrivals = self._arrivals(deployment) if deployment else []
         if not arrivals:
             return ""
@@ -340,13 +351,15 @@ class Kubernetes(Node):
             return None
         # With a selector, kubectl would print only the last ten lines.
         which = [_selector(kubernetes.pod_labels(self.service)), f"--container={pods.CONTAINER}", "--tail=-1"]
-        several = ["--prefix", f"--max-log-requests={count}"] if count > 1 else []
+        # Or one replica that has no such log would keep the others' from being printed.
+        several = ["--prefix", "--ignore-errors", f"--max-log-requests={count}"] if count > 1 else []
         return [*self.client.command, "logs", *which, *several, *options]
 
     def halt(self) -> None:
-        if deployment := self._get("deployment", self.service.name):
+        if deployment := self._kubectl.get("deployment", self.service.name):
             gitops.pause(self.client, deployment)
         self._replace({"/spec/replicas": 0})
+        self._proxy.remove()
         for _ in polling(self.service.stop_seconds + QUERY_SECONDS):
             if not self._pods(leaving=True):
                 return
@@ -370,7 +383,9 @@ class Kubernetes(Node):
             "template": {"metadata": {"labels": labels}, "spec": pod},
         }
         metadata = {"name": f"{self.service.name}-previous-image", "labels": labels}
-        self._apply([{"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": wanted}])
+        self._kubectl.apply(
+            [{"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": wanted}]
+        )
 
     def bring_back(self, previous: Service | None) -> bool:
         before = self._before
@@ -381,7 +396,7 @@ class Kubernetes(Node):
             self._replace({"/spec": before["spec"], "/metadata/annotations": marks})
             self._returning = before["spec"]["replicas"]
             if previous:
-                self._apply(kubernetes.objects(previous)[1:])
+                self._kubectl.apply([self._proxy.entrance(kubernetes.objects(previous)[1])])
         elif previous:
             self._roll(
                 replace(previous, absent=self.service.absent, priority_class=self.service.priority_class)

@@ -26,19 +26,18 @@ def compose_file(service: Service) -> str:
 def project(service: Service) -> Json:
     chosen = {"device_ids": service.gpu_ids} if service.gpu_ids else {"count": service.gpus}
     gpus = {"driver": "nvidia", **chosen, "capabilities": ["gpu"]}
+    host, port = service.published
     container: Json = {
         "image": service.image_name,
         "container_name": service.name,
-        "command": [literal(word) for word in service.arguments],
+        "command": [literal(word) for word in service.command],
         "environment": {
             **dict.fromkeys(service.secret_names),
             **({API_KEY: spec.REQUIRED_KEY} if service.demands_key else {}),
             **{name: literal(value) for name, value in service.env.items()},
         },
         "labels": {name: literal(value) for name, value in service.all_labels.items()},
-        "ports": [
-            {"host_ip": service.bind, "published": str(service.port), "target": service.container_port}
-        ],
+        "ports": [{"host_ip": host, "published": str(port), "target": service.container_port}],
         "volumes": [
             {**_mount(service.model_volume, spec.MODEL), "read_only": True},
             _mount(service.cache_volume, spec.CACHE),

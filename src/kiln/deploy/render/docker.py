@@ -40,7 +40,8 @@ def _logging(service: Service, runtime: str) -> list[list[str]]:
 
 def _lines(service: Service, runtime: str) -> list[list[str]]:
     """All that follows `run` or `create`."""
-    address = f"[{service.bind}]" if ":" in service.bind else service.bind
+    host, port = service.published
+    address = f"[{host}]" if ":" in host else host
     lines = [["--name", service.name], ["--restart", "unless-stopped" if service.restart else "no"]]
     if runtime == "podman":
         lines += [["--device", f"nvidia.com/gpu={index}"] for index in service.gpu_ids or range(service.gpus)]
@@ -52,7 +53,7 @@ def _lines(service: Service, runtime: str) -> list[list[str]]:
         lines += [["--ulimit", "memlock=-1"]]  # for pinned memory; rootless podman may not raise it
     lines += [
         ["--shm-size", f"{service.shared_memory_gib}g"],
-        *([["--publish", f"{address}:{service.port}:{service.container_port}"]] if service.port else []),
+        *([["--publish", f"{address}:{port}:{service.container_port}"]] if port else []),
         *_model_access(service, runtime),
         ["--mount", _mount(service.cache_volume, spec.CACHE)],
         ["--stop-timeout", str(service.stop_seconds)],
@@ -69,7 +70,7 @@ def _lines(service: Service, runtime: str) -> list[list[str]]:
     lines += [["--env", f"{name}={value}"] for name, value in service.env.items()]
     lines += [["--label", f"{name}={value}"] for name, value in service.all_labels.items()]
     lines += [service.site.extra_args] if service.site.extra_args else []
-    return [*lines, [service.image_name], service.arguments]
+    return [*lines, [service.image_name], service.command]
 
 
 def client(runtime: str, host: str | None) -> list[str]:

@@ -12,6 +12,11 @@ _USER = 1000
 _PROBE_SECONDS = 10
 _RANK_GIB = 8
 PULL_SECONDS = 1800
+CONFINED = {
+    "readOnlyRootFilesystem": True,
+    "allowPrivilegeEscalation": False,
+    "capabilities": {"drop": ["ALL"]},
+}
 
 
 def _volume(source: str | None) -> Json:
@@ -75,11 +80,7 @@ def _container(service: Service) -> Json:
         "livenessProbe": _probe(service, 180, period=30),
     }
     if service.confined:
-        container["securityContext"] = {
-            "readOnlyRootFilesystem": True,
-            "allowPrivilegeEscalation": False,
-            "capabilities": {"drop": ["ALL"]},
-        }
+        container["securityContext"] = CONFINED
     return container
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kiln.errors import UsageError
-from kiln.formats import stopping
+from kiln.formats import hold, stopping
 from kiln.formats.flags import Flags
 from kiln.formats.launch import NOT_TEXT, Launch
 from kiln.formats.secrets import API_KEY
@@ -30,12 +30,40 @@ LOAD_SECONDS = 3600
 CHANNEL_LABEL, SETTINGS_LABEL, PROFILE_LABEL = "kiln.channel", "kiln.settings", "kiln.profile"
 # Marks the container that only keeps the previous image on the node.
 SLEEPER_LABEL = "kiln.sleeps"
+# A server's `Route`, and the fingerprint of a proxy.
+ROUTE_LABEL, PROXY_LABEL = "kiln.route", "kiln.proxy"
 # The image cannot know its own digest, and exports this one among its metrics.
 DIGEST_VARIABLE = "KILN_DIGEST"
 # A shell and Compose both stop at this if the variable is unset or empty.
 REQUIRED_KEY = f"${{{API_KEY}:?others can reach this server. Set a key or store --no-api-key with kiln site}}"
 LOG_MEGABYTES, LOG_FILES = 100, 5
 _LIVENESS = Path(__file__).parents[1] / "liveness.py"
+
+
+@dataclass(frozen=True)
+class Route:
+    """The proxy listens on `host` and `port`, and finds the server on the host's loopback at `inner_port`."""
+
+    host: str
+    port: int
+    inner_port: int
+
+    @staticmethod
+    def parse(text: str) -> "Route | None":
+        found = re.fullmatch(r"(\S+) ([0-9]+) ([0-9]+)", text)
+        return Route(found[1], int(found[2]), int(found[3])) if found else None
+
+    def __str__(self) -> str:
+        return f"{self.host} {self.port} {self.inner_port}"
+
+    @property
+    def upstream(self) -> str:
+        return f"127.0.0.1:{self.inner_port}"
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        """They put a server there that is on the host's network."""
+        return "--host=127.0.0.1", f"--port={self.inner_port}"
 
 
 @dataclass(frozen=True)
@@ -62,6 +90,8 @@ class Service:
     absent: frozenset[str] = frozenset()  # secrets that have no value, which must not stop a rollback
     rotates_logs: bool = True  # not if the engine's own log driver sends them elsewhere
     priority_class: str | None = None
+    route: Route | None = None  # None if the server has the channel's address itself
+    hold_file: str | None = None  # see formats/hold.py
 
     @property
     def flags(self) -> Flags:
@@ -69,7 +99,8 @@ class Service:
 
     @property
     def env(self) -> dict[str, str]:
-        return {**self.launch.env, DIGEST_VARIABLE: self.image.digest}
+        held = {hold.VARIABLE: self.hold_file} if self.hold_file else {}
+        return {**self.launch.env, DIGEST_VARIABLE: self.image.digest, **held}
 
     @property
     def secret_names(self) -> list[str]:
@@ -145,6 +176,15 @@ class Service:
         return [*([] if given.model else [MODEL]), *self.launch.args, *named]
 
     @property
+    def command(self) -> list[str]:
+        return [*self.arguments, *(self.route.flags if self.route and self.site.on_host_network else ())]
+
+    @property
+    def published(self) -> tuple[str, int]:
+        """The host's address that leads to the container's port."""
+        return ("127.0.0.1", self.route.inner_port) if self.route else (self.bind, self.port)
+
+    @property
     def container_port(self) -> int:
         return self.flags.number("port", PORT)
 
@@ -170,16 +210,13 @@ class Service:
 
     @property
     def health_check(self) -> tuple[str, ...]:
+        port = self.route.inner_port if self.route and self.site.on_host_network else self.container_port
         if self.demands_certificate:  # which the check does not have
-            return (
-                "python3",
-                "-c",
-                f"import socket; socket.create_connection(('127.0.0.1', {self.container_port}))",
-            )
+            return "python3", "-c", f"import socket; socket.create_connection(('127.0.0.1', {port}))"
         # The kubelet restarts a container by itself.
         restart = ["restart"] if self.restart and self.site.runtime != "kubernetes" else []
         scheme = "https" if self.tls else "http"
-        return "python3", "-c", _LIVENESS.read_text("utf-8"), str(self.container_port), scheme, *restart
+        return "python3", "-c", _LIVENESS.read_text("utf-8"), str(port), scheme, *restart
 
     @property
     def fingerprint(self) -> str:
@@ -200,6 +237,7 @@ class Service:
     @property
     def all_labels(self) -> dict[str, str]:
         ours = {**self.labels, SETTINGS_LABEL: self.fingerprint} if self.labels else {}
+        ours |= {ROUTE_LABEL: str(self.route)} if self.route else {}
         return ours | ({PROFILE_LABEL: shlex.join(self.profile)} if self.profile else {})
 
 

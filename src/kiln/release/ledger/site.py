@@ -80,6 +80,7 @@ class Site:
     gpu_ids: list[str] | None = None
     replicas: int | None = None
     priority_class: str | None = None
+    no_proxy: bool | None = None
 
     @property
     def runtime(self) -> str:

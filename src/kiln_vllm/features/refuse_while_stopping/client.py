@@ -1,6 +1,6 @@
 from http import HTTPStatus
 
-from kiln_vllm.upstream import AsyncLLM, GracefulHTTPError
+from kiln_vllm.upstream import AsyncLLM, EngineDeadError, GracefulHTTPError
 
 
 class Client(AsyncLLM):
@@ -8,3 +8,9 @@ class Client(AsyncLLM):
         if self.engine_core.resources.stop_requested:
             raise GracefulHTTPError("The server is stopping.", HTTPStatus.SERVICE_UNAVAILABLE)
         super().check_admission(n, request_id)
+
+    async def check_health(self) -> None:
+        """A proxy then keeps new requests for the next server."""
+        if self.engine_core.resources.stop_requested:
+            raise EngineDeadError
+        await super().check_health()

@@ -25,6 +25,7 @@ import pytest
 import kiln as package
 from kiln.build import places
 from kiln.build.setup import tools
+from kiln.release import proxy_image
 from tests.host.support import small_chat_model
 from tests.host.support.registry import Registry, free_port
 from tests.support import oci
@@ -35,7 +36,7 @@ PYTHON = Path(sys.executable).resolve()
 PODMAN = shutil.which("podman")
 IS_LONG = bool(os.environ.get("KILN_TEST_LONG_DEPLOYS"))
 LONG = pytest.mark.skipif(not IS_LONG, reason="it takes minutes; KILN_TEST_LONG_DEPLOYS=1 runs it")
-SETTLED = {"kiln-prod": "running", "kiln-prod.previous": "running"}
+SETTLED = {"kiln-prod": "running", "kiln-prod.previous": "running", "kiln-prod.proxy": "running"}
 LIMITS = ["nofile=4096:4096", "nproc=4096:4096"]  # podman's own are above what a confined CI host may grant
 
 
@@ -54,7 +55,8 @@ def finish(process):
 
 
 def programs():
-    """llama.cpp's server and a model for it. The first call needs the network."""
+    """llama.cpp's server and a model for it. The first call needs the network, also for the proxy."""
+    proxy_image.layout()
     folder = places.cache() / "test-models" / small_chat_model.REVISION
     return tools.find("llama-server"), small_chat_model.prepare(folder)
 
@@ -174,7 +176,8 @@ class Node:
             connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=240)
         headers = {"Content-Type": "application/json", **({"Authorization": f"Bearer {key}"} if key else {})}
         try:
-            connection.request("POST" if body else "GET", route, body and json.dumps(body), headers)
+            with suppress(BrokenPipeError, ConnectionResetError):  # as httpx does, to read an early refusal
+                connection.request("POST" if body else "GET", route, body and json.dumps(body), headers)
             response = connection.getresponse()
             return response.status, json.load(response)
         except (OSError, http.client.HTTPException):

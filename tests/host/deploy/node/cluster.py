@@ -32,9 +32,15 @@ export PATH={debian}/usr/bin:{programs}:$PATH
 containerd --config {folder}/containerd.toml > {folder}/containerd.log 2>&1 &
 own="--kubeconfig={folder}/kubeconfig"
 kube-controller-manager $own --secure-port=0 --leader-elect=false > {folder}/controllers.log 2>&1 \
-    --controllers=deployment-controller,replicaset-controller,persistentvolume-binder-controller \
+    --controllers=deployment,replicaset,persistentvolume-binder,endpointslice,garbagecollector \
     --flex-volume-plugin-dir=/run/plugins &
 kube-scheduler $own --secure-port=0 --leader-elect=false > {folder}/scheduler.log 2>&1 &
+if {services}; then
+    ip route add 192.0.2.0/24 dev lo
+    kube-proxy $own --hostname-override=localhost --conntrack-max-per-core=0 \
+        --conntrack-tcp-timeout-established=0 --conntrack-tcp-timeout-close-wait=0 --oom-score-adj=0 \
+        --iptables-localhost-nodeports=false --healthz-bind-address=127.0.0.1 > {folder}/kube-proxy.log 2>&1 &
+fi
 touch /run/booted
 until [ -e /run/containerd/containerd.sock ]; do sleep 0.1; done
 kubelet $own --config={folder}/kubelet.json --hostname-override=localhost --node-ip={address} \
@@ -142,18 +148,23 @@ def _logs_shown(folder):
     try:
         yield
     finally:
-        for name in ("boot", "containerd", "scheduler", "kubelet"):
+        for name in ("boot", "containerd", "scheduler", "kubelet", "kube-proxy"):
             if (log := folder / f"{name}.log").exists():
                 print(log.name, *(line[:250] for line in log.read_text().splitlines()[-6:]), sep="\n")
 
 
 @contextmanager
-def cluster(node, gpus):
-    """It has the namespace `glm` at the `restricted` level, with the node's model in the claim `weights`."""
+def cluster(node, gpus, services=False):
+    """It has the namespace `glm` at the `restricted` level, with the node's model in the claim `weights`.
+
+    With `services`, kube-proxy routes their addresses, in the firewall of the test's own network.
+    """
     folder, (debian, kubernetes) = node.folder / "cluster", programs()
     (folder / "cni").mkdir(parents=True)
     names = {"folder": folder, "debian": debian, "programs": kubernetes, "address": ADDRESS}
-    network = {"type": "ptp", "ipam": {"type": "host-local", "subnet": "203.0.113.0/24"}}
+    names["services"] = str(services).lower()
+    addresses = {"type": "host-local", "subnet": "203.0.113.0/24", "routes": [{"dst": "0.0.0.0/0"}]}
+    network = {"type": "ptp", "ipam": addresses}
     for name, text in {
         "containerd.toml": _CONTAINERD.format(pause=_pause_image(node), **names),
         "kubelet.json": json.dumps(_KUBELET),

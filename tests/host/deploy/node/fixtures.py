@@ -3,9 +3,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.host.deploy.node import opened
+from tests.host.deploy.node import machine, opened, programs
 
-__all__ = ["node"]
+__all__ = ["apart", "node"]
 
 
 @contextmanager
@@ -22,4 +22,13 @@ def node_for_tests(monkeypatch, **how):
 @pytest.fixture
 def node(monkeypatch):
     with node_for_tests(monkeypatch) as node:
+        yield node
+
+
+@pytest.fixture
+def apart(monkeypatch):
+    """A node whose network has nothing but a loopback, so that 0.0.0.0 opens nothing."""
+    machine.require_root()
+    programs()
+    with machine.own_network(), node_for_tests(monkeypatch) as node:
         yield node

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 from kiln.deploy import loading, questions
 from kiln.deploy.client import Said
 from kiln.deploy.engine import Engine
+from kiln.deploy.proxy.container import SUFFIX
 from kiln.deploy.render import Service, spec
 from kiln.errors import KilnError
 from kiln.formats.launch import Launch
@@ -127,6 +128,8 @@ class Container(Launcher):
         self._remove_ours()
         if self.stops_production and not self._vacated:
             self._engine.stop(self._pinned.name)
+            # No request waits as long as a gate takes, and the trial may need the address.
+            self._engine.stop(self._pinned.name + SUFFIX, at_once=True)
             self._vacated = True
         self.wait_until_silent()
 
@@ -171,6 +174,8 @@ class Container(Launcher):
         self._remove_ours()
         name = self._pinned.name
         self._engine.start(name)
+        if self._engine.inspect(name + SUFFIX):
+            self._engine.start(name + SUFFIX)
         seen = self._engine.inspect(name)
         if not (seen and seen.running and seen.image_id == self._image_id(pinned)):
             raise KilnError(f"the container {name} is not running {pinned.image}; run `kiln deploy`")
