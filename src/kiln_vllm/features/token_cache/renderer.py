@@ -8,6 +8,8 @@ from kiln_vllm.upstream import HfRenderer, TokenizeParams
 
 # About 15 million tokens with their text, which is 64 full contexts.
 _MIB = 256
+# A longer text seldom fits. vLLM's own code cuts its tokens short before Python has to handle them.
+_CHARACTERS_A_TOKEN = 8
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,8 @@ class Renderer(HfRenderer):
             super().validate_token_ids(token_ids, **options)
 
     def _tokenize_prompt(self, prompt: dict[str, Any], params: Any) -> Any:
-        if self._cutter and self._cutter.names and self._wants_only_the_texts_tokens(params):
+        may_fit = len(prompt["prompt"]) <= _CHARACTERS_A_TOKEN * self.model_config.max_model_len
+        if self._cutter and self._cutter.names and may_fit and self._wants_only_the_texts_tokens(params):
             tokens = self._tokens_of(self._cutter.pieces(prompt["prompt"]), params)
             if params._truncation_slice(self.tokenizer, len(tokens)) is None:
                 return prompt | {"prompt_token_ids": tokens}
