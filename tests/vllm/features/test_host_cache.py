@@ -121,6 +121,15 @@ def test_vllms_own_host_cache_serves_that_arm(start):
     assert ranks.wrong == 0
 
 
+def test_a_history_that_is_larger_than_the_cache_is_not_offered_at_every_later_step(serve):
+    engine, _ = serve(size=0.002)
+    stamping_engine.ask(engine, "large", range(HISTORY + 3 * BLOCK), 1)
+    stamping_engine.ask(engine, "later", range(3), 3 * REPLY)
+    while engine.scheduler.has_requests() or engine.batch_queue:
+        engine.step_fn()
+    assert not engine.scheduler.connector.connector_scheduler._draining_req_ids
+
+
 @pytest.mark.parametrize("together", [False, True])
 def test_evicted_histories_come_back_whole_to_every_rank(serve, together):
     engine, ranks = serve()
