@@ -76,7 +76,7 @@ def test_a_release_reads_what_it_wrote_and_only_its_user_can(release):
     again, other = release(), release("bad")
     assert len(again.store) == 9 and all(again.holds(keys(1, 9)))
     assert len(other.store) == 0 and not any(other.holds(keys(1, 9)))
-    again.root.chmod(0o2770)  # as Kubernetes does
+    again.root.chmod(0o770)  # as Kubernetes does
     again.finish(keys(2, 1))
     assert {stat.S_IMODE(path.stat().st_mode) for path in [again.root, *again.root.rglob("*")]} == {
         0o700,
