@@ -93,6 +93,11 @@ def test_the_wait_has_limits_and_a_client_that_leaves_frees_its_place(node):
     assert "behind the proxy" in kiln("deploy", "prod", "--load-timeout=240").err
     assert "127.0.0.1:2" in node.podman("port", "kiln-prod")
 
+    # A reply may begin before the proxy has seen the end of the request.
+    quick = http.client.HTTPConnection("127.0.0.1", node.port, timeout=60)
+    quick.request("POST", "/quick", headers={"Content-Length": "9"})
+    assert status_of(quick) == (200, None)
+
     stream = post(node, {"prompt": "Hi", "stream": True, "user": "leaves"})
     with stream.getresponse() as response:
         assert response.readline() == b"data: first\n"

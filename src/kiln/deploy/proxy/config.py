@@ -41,7 +41,8 @@ def _reply(status: int, message: str, **headers: list[str]) -> Json:
     return {
         "handler": "static_response",
         "status_code": status,
-        "headers": {"Content-Type": ["application/json"], **headers},
+        # The request may be unread, and its connection is then of no more use.
+        "headers": {"Content-Type": ["application/json"], "Connection": ["close"], **headers},
         "body": json.dumps(error),
     }
 
@@ -109,7 +110,8 @@ class Config:
         quiet = dict.fromkeys(
             ("disable_ocsp_stapling", "disable_storage_check", "disable_storage_clean"), True
         )
-        common = {"protocols": ["h1"], "automatic_https": {"disable": True}}
+        # Without full duplex, Go closes a request's body as its reply begins, which can cut a quick one off.
+        common = {"protocols": ["h1"], "automatic_https": {"disable": True}, "enable_full_duplex": True}
         servers = {name: {**common, **server} for name, server in self._servers().items()}
         # Caddy would log x-api-key with an error.
         encoder = {"format": "filter", "fields": {"request>headers": {"filter": "delete"}}}

@@ -33,6 +33,9 @@ class Handler(BaseHTTPRequestHandler):
         self.reply(200, metrics if self.path == "/metrics" else {"data": [{"id": "small", "tags": [NAME]}]})
 
     def do_POST(self):
+        if self.path == "/quick":
+            self.reply(200, "quick")
+            return
         data = self.rfile.read(int(self.headers["Content-Length"]))
         body = json.loads(data)
         if "user" in body:  # the volume shows which releases ran it
