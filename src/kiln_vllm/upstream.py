@@ -82,6 +82,7 @@ TAKEN = {
     "vllm.exceptions": [
         "GenerationError",
         "GracefulHTTPError.__init__(message, http_status)",
+        "VLLMError",
         "VLLMValidationError.__init__(message, *, parameter=, value=)",
     ],
     "vllm.forward_context": [
@@ -326,6 +327,11 @@ TAKEN = {
             "AsyncLLM.__init__(vllm_config, executor_class, log_stats, usage_context=, mm_registry=, "
             "log_requests=, start_engine_loop=, stat_loggers=, aggregate_engine_logging=, client_addresses=, "
             "client_count=, client_index=, profiler=)"
+        ),
+        (
+            "AsyncLLM.add_request(request_id, prompt, params, arrival_time=, lora_request=, "
+            "tokenization_kwargs=, trace_headers=, priority=, data_parallel_rank=, session_id=, "
+            "prompt_text=, reasoning_ended=, reasoning_parser_kwargs=, kv_hints=)"
         ),
         "AsyncLLM.check_admission(n=, request_id=)",
         "AsyncLLM.check_health()",

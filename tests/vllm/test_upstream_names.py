@@ -7,6 +7,7 @@ import pytest
 
 from kiln.build import feature_list
 from kiln.build.builders import upstream_names, vllm_source
+from kiln.errors import KilnError
 from kiln_vllm import upstream
 from kiln_vllm.plugin import extension_points, feature, needs
 
@@ -43,6 +44,16 @@ def test_a_change_that_no_feature_of_the_arm_uses_stops_nothing(moved):
 
 
 def test_each_manifest_names_needs_and_classes_that_the_plugin_knows():
-    for manifest in feature_list.manifests().values():
+    for name, manifest in feature_list.manifests().items():
         assert set(manifest.get("needs", [])) <= needs.NEEDS.keys()
-        assert manifest.get("extends", {}).keys() <= extension_points.POINTS.keys()
+        uses = {key: manifest[key] for key in ("extends", "patches") if key in manifest}
+        extension_points.require_a_way_in(feature.Feature(name, **uses))
+
+
+@pytest.mark.parametrize(
+    ("name", "told"),
+    [("InputProcessor", "add engine-client-classes to"), ("Executor", "has no way into vLLM")],
+)
+def test_a_class_that_vllm_would_never_use_is_refused(name, told):
+    with pytest.raises(KilnError, match=f"the feature mine extends {name}.*{told}"):
+        extension_points.require_a_way_in(feature.Feature("mine", extends={name: "mine.Mine"}))

@@ -8,7 +8,7 @@ from kiln.errors import KilnError
 from kiln.formats.switches import is_on
 from kiln_vllm import upstream
 from kiln_vllm.plugin import classes
-from kiln_vllm.plugin.feature import installed
+from kiln_vllm.plugin.feature import Feature, installed
 
 
 def _model(architecture: str) -> Callable[[str], object]:
@@ -30,10 +30,6 @@ def _reasoner(name: str) -> None:
         upstream.ReasoningParserManager.register_lazy_module(parser, classes.__name__, name)
 
 
-def _through_a_patch(name: str) -> None:
-    """vLLM has no extension point for it. The feature's patch takes the class from `classes`."""
-
-
 POINTS: dict[str, Callable[[str], object]] = {
     "DeepseekV32ForCausalLM": _model("GlmMoeDsaForCausalLM"),
     "DeepseekV32MTP": _model("DeepseekV32MTPModel"),
@@ -48,33 +44,44 @@ POINTS: dict[str, Callable[[str], object]] = {
     "HFConfigParser": lambda name: upstream.register_config_parser("hf")(classes.extended(name)),
     "HfRenderer": _renderer,
     "Glm47MoeParserReasoningAdapter": _reasoner,
-    "AsyncLLM": _through_a_patch,
-    "InputProcessor": _through_a_patch,
-    "OutputProcessor": _through_a_patch,
-    "AuthenticationMiddleware": _through_a_patch,
-    "AnthropicServingMessages": _through_a_patch,
-    "OpenAIServingChat": _through_a_patch,
-    "OpenAIServingChatBatch": _through_a_patch,
-    "OpenAIServingCompletion": _through_a_patch,
-    "OpenAIServingResponses": _through_a_patch,
-    "OnlineDerenderer": _through_a_patch,
-    "DeepseekV32Attention": _through_a_patch,
-    "DeepseekV2MoE": _through_a_patch,
-    "MTPSpeculator": _through_a_patch,
-    "Scheduler": _through_a_patch,
 }
+
+# vLLM has no extension point for these. The patch takes the class from `classes`.
+PATCHED = {
+    "AsyncLLM": "engine-client-classes",
+    "InputProcessor": "engine-client-classes",
+    "OutputProcessor": "engine-client-classes",
+    "AuthenticationMiddleware": "key-guard-class",
+    "AnthropicServingMessages": "serving-classes",
+    "OpenAIServingChat": "serving-classes",
+    "OpenAIServingChatBatch": "serving-classes",
+    "OpenAIServingCompletion": "serving-classes",
+    "OpenAIServingResponses": "serving-classes",
+    "OnlineDerenderer": "serving-classes",
+    "DeepseekV32Attention": "glm-layer-classes",
+    "DeepseekV2MoE": "glm-layer-classes",
+    "MTPSpeculator": "draft-used-rows",
+    "Scheduler": "graph-steps",
+}
+
+
+def require_a_way_in(feature: Feature) -> None:
+    """Without one, vLLM would never use the feature's class, and nothing would say so."""
+    for name in feature.extends.keys() - POINTS.keys():
+        what = f"the feature {feature.name} extends {name}"
+        if name not in PATCHED:
+            raise KilnError(f"{what}, for which {__name__} has no way into vLLM")
+        if PATCHED[name] not in feature.patches:
+            raise KilnError(f"{what}, so add {PATCHED[name]} to the patches in its feature.toml")
 
 
 def register_all() -> None:
     for each in installed().values():
+        require_a_way_in(each)
         if each.switch.startswith("VLLM_"):  # vLLM warns of such a variable unless its table has it
             upstream.envs.environment_variables.setdefault(
                 each.switch, partial(is_on, each.switch, os.environ)
             )
-    extenders = {name: feature.name for feature in installed().values() for name in feature.extends}
-    for name, feature in extenders.items():
-        if name not in POINTS:
-            raise KilnError(
-                f"the feature {feature} extends {name}, for which {__name__} has no way into vLLM"
-            )
-        POINTS[name](name)
+    for name in dict.fromkeys(name for each in installed().values() for name in each.extends):
+        if name in POINTS:
+            POINTS[name](name)

@@ -25,6 +25,7 @@ logger = init_logger("vllm.kiln")
 class Feature:
     name: str
     switch: str = ""
+    patches: list[str] = field(default_factory=list)
     kernels: list[str] = field(default_factory=list)
     requires: list[str] = field(default_factory=list)
     needs: list[str] = field(default_factory=list)

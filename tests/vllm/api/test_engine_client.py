@@ -18,6 +18,7 @@ from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.worker.gpu.sample import logit_bias
 
 from kiln_vllm.features.request_errors import bounds
+from kiln_vllm.plugin.feature import logger
 from tests.vllm.support.glm_in_vllm import engine_config
 
 patch = pytest.mark.patch("engine-client-classes")
@@ -59,6 +60,19 @@ def test_a_stopping_engine_admits_nothing(started):
                 client.check_admission()
             with pytest.raises(EngineDeadError):
                 await client.check_health()
+
+    asyncio.run(run())
+
+
+@patch
+def test_only_an_error_that_vllm_does_not_expect_is_logged(started):
+    async def run():
+        async with started() as client:
+            for error, is_logged in ((KeyError("a bug"), True), (GenerationError("known"), False)):
+                client.engine_core.add_request_async.side_effect = error
+                with mock.patch.object(logger, "exception") as logged, pytest.raises(type(error)):
+                    await ask(client, repr(error))
+                assert logged.called == is_logged
 
     asyncio.run(run())
 
