@@ -60,7 +60,7 @@ class Difference:
     running: str
 
     def __str__(self) -> str:
-        return f"{self.what}: {self.running}, where the ledger has {self.pinned}"
+        return f"{self.what}: {self.running}, where the pin calls for {self.pinned}"
 
 
 def server_flags(args: Sequence[str], labels: Mapping[str, str]) -> flags.Flags:

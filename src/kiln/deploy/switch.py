@@ -29,6 +29,8 @@ _SLICE_SECONDS, _LONGEST_SLICE = 2, 10
 _COMPLETION_SECONDS = 300
 _REPORT_SECONDS = 60
 _LOG_LINES = 20
+# How much of the old log a rollback saves, and how long it may wait for that.
+_SAVED_LINES, _SAVE_SECONDS = 20_000, 5
 _DRAIN_SECONDS = stopping.STOP_SECONDS
 # Time enough for a server to read and tokenise the requests that it has been sent. A stop would refuse those.
 _ADMISSION_SECONDS = 10
@@ -89,6 +91,8 @@ class Switch:
     def _let_go(self, old: Observed | None, is_urgent: bool, drain: bool) -> str | None:
         """All that comes before the old server's stop. Returns the new one's fault, if it has shown one."""
         node = self._node
+        if old and is_urgent:
+            self._save_old_log()
         try:
             if self._patiently(node.start_early) and not is_urgent:
                 self._wait_until_ready()
@@ -248,7 +252,21 @@ class Switch:
     def _show_log(self) -> None:
         with suppress(KilnError, OSError):
             if log := mask(self._node.log()).strip():
-                _keep_log(self._node.service.name, log)
+                # The container is about to go, and vLLM's first error is far above its last.
+                say("\n".join(["the end of its log:", *log.splitlines()[-_LOG_LINES:]]))
+                note(f"all of the log is in {_saved(f'{self._node.service.name}-failed-', log)}")
+
+    def _save_old_log(self) -> None:
+        """It may show why the release is rolled back, and it goes with its container."""
+        node = self._node
+        try:
+            if command := node.log_command([f"--tail={_SAVED_LINES}"]):
+                words = command[len(node.client.command) :]
+                log = node.client.must(*words, timeout=_SAVE_SECONDS, record=False).output
+                path = _saved(f"{node.service.name}-rolled-back-", mask(log).strip())
+                note(f"the log of the release that is rolled back is in {path}")
+        except (KilnError, OSError) as error:
+            note(f"warning: the log of the release that is rolled back was not saved: {error}")
 
     def _turn_back(self, outcome: str, fault: str) -> Outcome:
         node, previous = self._node, self._previous
@@ -273,11 +291,10 @@ class Switch:
         return self._scribe.returned(outcome, fault, previous, f"{seen.image} answers again")
 
 
-def _keep_log(name: str, log: str) -> None:
-    """The container is about to go, and vLLM's first error is far above its last."""
-    say("\n".join(["the end of its log:", *log.splitlines()[-_LOG_LINES:]]))
+def _saved(prefix: str, log: str) -> str:
+    """The path of a new file that holds the log, and that only its owner can read."""
     with tempfile.NamedTemporaryFile(
-        "w", encoding="utf-8", prefix=f"{name}-failed-", suffix=".log", delete=False
+        "w", encoding="utf-8", prefix=prefix, suffix=".log", delete=False
     ) as file:
         file.write(f"{log}\n")
-    note(f"all of the log is in {file.name}")
+    return file.name

@@ -26,9 +26,12 @@ def placement(node):
     }
 
 
-def test_a_broken_release_is_undone_and_a_rollback_needs_no_registry(node):
+def test_a_broken_release_is_undone_and_a_rollback_needs_no_registry(node, monkeypatch):
     node.store_site()
     a = node.release("A", "--weights", node.model)
+    with monkeypatch.context() as patch:
+        patch.setenv("CONTAINERS_REGISTRIES_CONF", "/dev/null")
+        assert "`insecure = true` in podman's registries.conf" in refused("deploy", "prod")
     assert report("deploy", "prod")["serving"] == a
     assert node.serving() == "A"
     first, place = node.podman("inspect", "--format={{.Id}}", "kiln-prod"), placement(node)
@@ -62,7 +65,11 @@ def test_a_broken_release_is_undone_and_a_rollback_needs_no_registry(node):
     node.registry.stop()
     node.podman("system", "prune", "--all", "--force", "--volumes")
     assert "--offline" in refused("rollback", "prod", "--deploy")
+    log_of_c = node.log("kiln-prod").splitlines()
     rolled = report("rollback", "prod", "--offline", "--deploy")
+    [saved] = (node.folder / "tmp").glob("kiln-prod-rolled-back-*.log")
+    assert log_of_c[0] in saved.read_text()
+    assert saved.stat().st_mode & 0o777 == 0o600
     assert (rolled["image"], rolled["unchecked"]) == (a, ["blobs", "record"])
     assert (node.serving(), placement(node)) == ("A", place)
     assert node.containers() == SETTLED

@@ -195,9 +195,14 @@ class Containers(Node):
                 try:
                     self.engine.pull(image)
                 except KilnError as error:
-                    raise KilnError(
-                        f"{error}\nWith no registry, --bundle FILE loads what `kiln export` wrote"
-                    ) from error
+                    advice = "With no registry, --bundle FILE loads what `kiln export` wrote"
+                    if "HTTP response to HTTPS client" in str(error):
+                        advice = (
+                            "This registry has no TLS. On the node, give it `insecure = true` in podman's "
+                            "registries.conf, or list it in Docker's insecure-registries; see "
+                            "docs/operate/registries.md"
+                        )
+                    raise KilnError(f"{error}\n{advice}") from error
         # An image's id is its config's digest, or in Docker's containerd store its manifest's.
         found = f"sha256:{self.engine.image_id(image)}"
         if config and found not in (config, image.digest):

@@ -94,5 +94,5 @@ def install(service: Service) -> None:
     except (KilnError, OSError) as error:
         note(
             f"warning: {service.name} returns after a reboot only if {name} is enabled, and {error}. "
-            "`kiln render CHANNEL --systemd-unit` prints the unit"
+            f"`kiln render {service.labels[spec.CHANNEL_LABEL]} --systemd-unit` prints the unit"
         )
