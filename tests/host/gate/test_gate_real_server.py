@@ -75,7 +75,7 @@ def test_three_arms_survive_kill_9_and_the_winner_is_deployed_as_it_ran(host):
     gate = ("gate", "prod", "--plan", node.folder / "night.toml", "--json")
 
     def production():
-        assert node.containers() == {"kiln-prod": "running"}
+        assert node.containers() == {"kiln-prod": "running", "kiln-prod.proxy": "running"}
         assert node.request("/v1/models")[1]["data"][0]["id"] == "glm"
         return json.loads(node.podman("inspect", "kiln-prod"))[0]
 
@@ -104,5 +104,6 @@ def test_three_arms_survive_kill_9_and_the_winner_is_deployed_as_it_ran(host):
     old, new = before["Config"], production()["Config"]
     assert [word for word in new["Cmd"] if word not in old["Cmd"]] == [winner["serve_args"]]
     assert set(old["Cmd"]) < set(new["Cmd"])
-    added = {each for each in set(new["Env"]) - set(old["Env"]) if not each.startswith("HOSTNAME=")}
+    of_one_start = ("HOSTNAME=", "KILN_HOLD=")
+    added = {each for each in set(new["Env"]) - set(old["Env"]) if not each.startswith(of_one_start)}
     assert added == {f"TRIED={winner['name']}"}
