@@ -109,7 +109,7 @@ def build(spec: dict[str, Any], out: Path) -> None:
         raise KilnError(
             f"cannot compile {min(failed)} as it is listed: {failed[min(failed)]}\n"
             f"{len(failed)} of {len(variants)} variants failed. "
-            "Make the list again for this vLLM, with `./kiln upgrade --kernels` (docs/start-up.md)."
+            "Make the list again for this vLLM, with `./kiln upgrade --kernels` (docs/build/upgrading.md)."
         )
     whole = [site / _TRITON / "driver.c", *for_deepgemm.own_headers(site / for_deepgemm.HEADERS)]
     sources |= dict.fromkeys(map(str, whole), sys.maxsize)
