@@ -59,6 +59,7 @@ def _proxy(dial: str, transport: Json | None = None, **limit: int) -> Json:
         "handler": "reverse_proxy",
         "upstreams": [{"dial": dial, **limit}],
         # A connection to the server is then a request in flight, and none is reused just as it is closed.
+        # With a pool, a dial can also outlive its question, and Caddy then connects it to the next upstream.
         # `Connection: close` would make a server reset one whose body it refuses unread, and lose the reason.
         "transport": {**plain, "keep_alive": {"max_idle_conns_per_host": -1}, **(transport or {})},
     }
@@ -126,7 +127,7 @@ class Config:
 
     def _servers(self) -> dict[str, Json]:
         room, check = "unix//tmp/room", "unix//tmp/check"
-        ask, send = _proxy(check, {"keep_alive": None}), _proxy(_ADDRESS, self._upstream_tls())
+        ask, send = _proxy(check), _proxy(_ADDRESS, self._upstream_tls())
         patience = {"load_balancing": {"try_duration": f"{self.wait_seconds}s", "try_interval": "200ms"}}
         # Where the next server has the same address, a request that could not connect waits for that one.
         # Caddy sends none again that has connected, unless it is a GET.
