@@ -121,6 +121,7 @@ def test_vllms_own_host_cache_serves_that_arm(start):
     assert ranks.wrong == 0
 
 
+@pytest.mark.patch("host-cache-full")
 def test_a_history_that_is_larger_than_the_cache_is_not_offered_at_every_later_step(serve):
     engine, _ = serve(size=0.002)
     stamping_engine.ask(engine, "large", range(HISTORY + 3 * BLOCK), 1)

@@ -33,7 +33,6 @@ class HostCache(TieringOffloadingSpec):
             manager = super().get_manager()
         for tier in manager.secondary_tiers:
             tier.attach(manager.primary_tier)
-        _give_up_what_cannot_fit(manager.primary_tier)
         return manager
 
     def _settle(self, size: int, may_shrink: bool) -> int:
@@ -59,15 +58,3 @@ class HostCache(TieringOffloadingSpec):
                 link.symlink_to(path)
                 links.callback(link.unlink)
             yield
-
-
-def _give_up_what_cannot_fit(memory: Any) -> None:
-    """If a request ends before the cache has room for its history, vLLM offers that again at every step."""
-    prepare = memory.prepare_store
-
-    def prepare_store(*args: Any, drain: bool = False, **options: Any) -> Any:
-        plan = prepare(*args, drain=drain, **options)
-        is_stuck = drain and plan and not plan.keys_to_store and not memory._num_write_pending_chunks
-        return replace(plan, keys_to_retry=[]) if is_stuck else plan
-
-    memory.prepare_store = prepare_store
