@@ -67,10 +67,12 @@ def _check_signatures() -> None:
     arms = f"(lib.forTarget {nix.string(DEFAULT)}).arms"
     with flake.opened() as source:
         reports = source.evaluate(
-            "lib", f"lib: map (arm: arm.runtime.report.drvPath) (builtins.attrValues {arms})"
+            "lib", f"lib: builtins.mapAttrs (_: arm: arm.runtime.report.drvPath) {arms}"
         )
         try:
-            source.realise(sorted(set(reports)))
+            # Nix stops at the first failure, and an arm with few features would name only those.
+            source.realise([reports["default"]])
+            source.realise(sorted(set(reports.values())))
         except KilnError as error:
             raise KilnError(f"{error}\n{_GO_ON}") from None
 
