@@ -398,6 +398,7 @@ TAKEN = {
     ],
     "vllm.v1.metrics.loggers": [
         "StatLoggerBase.__init__(vllm_config, engine_index=)",
+        "StatLoggerBase.log()",
         "StatLoggerBase.log_engine_initialized()",
     ],
     "vllm.v1.serial_utils": ["MsgpackDecoder.decode(bufs)", "MsgpackEncoder.encode(obj)"],

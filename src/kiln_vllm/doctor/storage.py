@@ -37,8 +37,8 @@ def check_host_cache(asked: Flags, environ: Mapping[str, str]) -> Finding:
     except KilnError as error:
         return Finding("fail", str(error), "Leave the flag out, and the server chooses a size.")
     if choice.is_short:
-        return Finding("warn", choice.detail, "With more memory, fewer histories are computed again.")
-    return Finding("ok", choice.detail)
+        return Finding("warn", choice.tier.summary, "With more memory, fewer histories are computed again.")
+    return Finding("ok", choice.tier.summary)
 
 
 def check_caches(image_id: str, environ: Mapping[str, str]) -> Finding:

@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import tempfile
+import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -31,6 +32,15 @@ def spilled(image_id: str, environ: Mapping[str, str]) -> dict[str, str]:
     if not full or _is_full(spare):
         return {}
     return {name: f"{spare}/{folder.lstrip('/')}" for name, folder in full.items()}
+
+
+def second_root(environ: Mapping[str, str]) -> dict[str, str]:
+    """DeepGEMM takes a list of caches, and goes on to the next if the volume has filled since the start.
+
+    The folder is new for each start, so it holds nothing that a power cut has damaged.
+    """
+    spare = Path(environ.get("TMPDIR") or "/tmp", f"kiln-deepgemm-{uuid.uuid4().hex}")
+    return {"DG_JIT_CACHE_DIR": ":".join(filter(None, [environ["DG_JIT_CACHE_DIR"], str(spare)]))}
 
 
 def _is_full(folder: Path) -> bool:

@@ -16,6 +16,7 @@ from kiln_vllm.checkpoint.serving import Serving
 from kiln_vllm.entrypoint import caches, host_memory, standby
 from kiln_vllm.facts import Facts
 from kiln_vllm.histories import settings, store, writer
+from kiln_vllm.histories.tiers import HOST_CACHE, STORE, Tier
 
 FEATURE, SWITCH, TOKENS = "host-cache", "KILN_HOST_CACHE", "KILN_HOST_CACHE_TOKENS"
 NUMBERS = (TOKENS, *settings.LIMITS)
@@ -54,10 +55,14 @@ _USUAL = {
 
 @dataclass(frozen=True)
 class Choice:
-    detail: str
+    detail: str  # with no size, why there is none
     size: int = 0  # in bytes; 0 leaves it to vLLM and the flags
     model: Path = Path()
     is_short: bool = False  # whether more memory would give a larger one
+
+    @property
+    def tier(self) -> Tier:
+        return Tier(HOST_CACHE, bool(self.size), self.detail)
 
 
 def switches(image: Facts) -> tuple[str, ...]:
@@ -71,13 +76,13 @@ def is_asked_for(image: Facts, environ: Mapping[str, str]) -> bool:
 def choose(asked: Flags, environ: Mapping[str, str]) -> Choice:
     """It goes by totals, since the release that this one replaces may still hold its own cache."""
     if _asks_for_none(asked):
-        return Choice(f"none, as --{_SIZE} asks")
+        return Choice(f"--{_SIZE} is 0")
     model = folder.locate(asked.model, asked.get("revision"), environ) if asked.model else None
     token_bytes = model and _token_bytes(model, asked)
     objection = next(_objections(asked, environ), None)
     if objection or not (model and token_bytes):
         why = objection or "a model that is not GLM-5.2 in a local folder"
-        return Choice(f"left to vLLM and its flags, because of {why}")
+        return Choice(f"with {why} only vLLM's own flags make one")
 
     given = asked.offloaded_bytes
     total, limit = host_memory.host_bytes("MemTotal"), host_memory.limit_bytes()
@@ -89,7 +94,7 @@ def choose(asked: Flags, environ: Mapping[str, str]) -> Choice:
     weights = sum(path.stat().st_size for path in model.glob("*.safetensors") if path.is_file())
     room = share(total, limit, weights, asked.gpus)
     if room < _LEAST_BYTES:
-        return Choice(f"none, since {has}", is_short=True)
+        return Choice(has, is_short=True)
     wanted = max(int(environ.get(TOKENS) or _TOKENS) * token_bytes, 1 << 26)
     size = min(room, wanted)
     return Choice(f"{_amount(size, token_bytes)}; {has}", size, model, is_short=room < wanted)
@@ -105,18 +110,18 @@ def share(total: int, limit: int | None, weights: int, ranks: int) -> int:
     return min(max(free - weights, free // 4), ((limit or total) - working) // 2)
 
 
-def arrange(image: Facts, asked: Flags, environ: Mapping[str, str]) -> tuple[Flags, list[str]]:
+def arrange(image: Facts, asked: Flags, environ: Mapping[str, str]) -> tuple[Flags, list[Tier]]:
     """The server's flags, and what to tell the operator. The cache's files stay open, for vLLM to inherit."""
     if image.has(FEATURE):
         store.expire(settings.ROOT, settings.limits(environ)[1])
         if standby.is_held(environ) and os.path.isdir(settings.ROOT):  # noqa: PTH112
             writer.announce_successor(settings.ROOT)
-    choice = choose(asked, environ) if is_asked_for(image, environ) else Choice("")
-    said = [f"host cache: {choice.detail}"] if choice.detail else []
+    choice = choose(asked, environ) if is_asked_for(image, environ) else Choice(f"{SWITCH} is not 1")
     if not choice.size:
         caches.require_shared_memory(asked.offloaded_gib)
+        tiers = [choice.tier, Tier(STORE, False, "it needs the host cache")] if image.has(FEATURE) else []
         # vLLM takes a size of 0 for a cache with no size, and ends.
-        return (asked.without(_SIZE) if _asks_for_none(asked) else asked), said
+        return (asked.without(_SIZE) if _asks_for_none(asked) else asked), tiers
 
     extra = {
         "spec_name": "HostCache",
@@ -128,14 +133,15 @@ def arrange(image: Facts, asked: Flags, environ: Mapping[str, str]) -> tuple[Fla
     }
     stored = settings.choose(image.image_id, asked, choice.model, environ)
     if isinstance(stored, str):
-        said.append(f"history store: none, since {stored}")
+        below = Tier(STORE, False, stored)
     else:
-        said.append(f"history store: {stored['root']}, up to {stored['gib']} GiB for {stored['hours']} hours")
+        below = Tier(STORE, True, f"{stored['root']}, up to {stored['gib']} GiB for {stored['hours']} hours")
         tier = {"type": "HistoryTier", "module_path": "kiln_vllm.features.host_cache.tier"}
         extra["secondary_tiers"] = [{**tier, "settings": stored}]
     transfer = {"kv_load_failure_policy": "recompute", "kv_connector_extra_config": extra}
     sized = [] if asked.offloaded_bytes else [f"--{_SIZE}={choice.size / _GIB}"]
-    return flags.parse([*sized, f"--kv-transfer-config={json.dumps(transfer)}"]).over(asked), said
+    added = flags.parse([*sized, f"--kv-transfer-config={json.dumps(transfer)}"])
+    return added.over(asked), [choice.tier, below]
 
 
 def _asks_for_none(asked: Flags) -> bool:

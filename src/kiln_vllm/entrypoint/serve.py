@@ -97,18 +97,27 @@ def _say(message: object) -> None:
     print(f"kiln: {printable_lines(message)}", file=sys.stderr, flush=True)
 
 
-def _server_command(image: facts.Facts, asked: Flags, environ: Mapping[str, str]) -> list[str]:
+def _server(image: facts.Facts, asked: Flags, given: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
+    """vLLM's command and its environment, once the start has been checked and its turn has come."""
+    environ = quick_start.defaults(image, asked) | listening.between_ranks(asked) | dict(given)
+    if spilled := caches.spilled(image.image_id, environ):
+        _say(f"{environ[min(spilled)]} is on a full volume, so this start compiles into /tmp")
+    environ |= spilled
     compat.require_driver(environ)
     caches.prepare(image.image_id, environ)
     for folder in damage.remove(environ):
         _say(f"removed {folder}, a cached kernel that was not whole")
     if asked.model:
         require_servable(asked.model, Serving(asked, image.marlin_types), environ)
-    asked, chosen = host_cache.arrange(image, asked, environ)
+    arranged, tiers = host_cache.arrange(image, asked, environ)
     _say(f"arm {image.arm}, cache key {cache_key(image.image_id)}, target {image.target.name}")
-    for line in [*chosen, *notes(asked.model, environ), *unread_switches(image, environ)]:
+    for line in [*tiers, *notes(asked.model, environ), *unread_switches(image, environ)]:
         _say(line)
-    return ["vllm", "serve", *arguments.words(listening.on_both_families(asked))]
+    if not standby.waits_inside_vllm(image, asked, environ):
+        standby.wait(asked.model, asked.get("revision"), environ)
+    environ |= caches.second_root(environ)
+    environ |= reports.start([*features.expected(image.features, environ, asked.gpus), *tiers])
+    return ["vllm", "serve", *arguments.words(listening.on_both_families(arranged))], environ
 
 
 def main(user: Sequence[str] | None = None) -> int:
@@ -124,15 +133,7 @@ def main(user: Sequence[str] | None = None) -> int:
                 # With no platform at all, vLLM cannot even print its help or `collect-env`.
                 environ.setdefault("VLLM_TARGET_DEVICE", "cpu")
         else:
-            asked = request(image, user)
-            environ = quick_start.defaults(image, asked) | listening.between_ranks(asked) | environ
-            if spilled := caches.spilled(image.image_id, environ):
-                _say(f"{environ[min(spilled)]} is on a full volume, so this start compiles into /tmp")
-            environ |= spilled
-            argv = _server_command(image, asked, environ)
-            if not standby.waits_inside_vllm(image, asked, environ):
-                standby.wait(asked.model, asked.get("revision"), environ)
-            environ |= reports.start(features.expected(image.features, environ, asked.gpus))
+            argv, environ = _server(image, request(image, user), environ)
         # Python ignores these, and a program would inherit that.
         for number in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)

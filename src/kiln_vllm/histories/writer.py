@@ -16,6 +16,7 @@ from typing import Protocol
 
 from kiln_vllm.histories import store
 from kiln_vllm.histories.store import Store
+from kiln_vllm.histories.tiers import STORE, Tier
 
 logger = logging.getLogger("vllm.kiln")
 
@@ -44,8 +45,9 @@ def announce_successor(root: Path) -> None:
 
 
 class Writer:
-    def __init__(self, into: Store, cache: HostCache, daily_bytes: int) -> None:
+    def __init__(self, into: Store, cache: HostCache, daily_bytes: int, tell: Callable[[Tier], None]) -> None:
         self._store, self._cache, self._daily_bytes = into, cache, daily_bytes
+        self._tell, self._fault = tell, ""
         self._file_bytes = cache.block_bytes + store.CHECKSUM_BYTES
         self._finished: deque[tuple[int, Callable[[], Sequence[bytes]]]] = deque(maxlen=cache.blocks)
         self._unsaved: OrderedDict[bytes, int] = OrderedDict()  # with each one's last use, the latest last
@@ -85,6 +87,7 @@ class Writer:
             while time.monotonic() < self._deadline and (batch := self._next_batch()):
                 for written in [self._pool.submit(self._store.write, *each) for each in batch]:
                     written.result()
+                self._report("")
         except OSError as error:
             self._pause(error.strerror or str(error))
 
@@ -149,3 +152,9 @@ class Writer:
     def _pause(self, why: str) -> None:
         logger.warning("Histories are not being written to %s: %s.", self._store.root, why)
         self._resumes = time.monotonic() + _RETRY_SECONDS
+        self._report(f"it cannot be written: {why}")
+
+    def _report(self, fault: str) -> None:
+        if fault != self._fault:
+            self._fault = fault
+            self._tell(Tier(STORE, not fault, fault))

@@ -34,7 +34,7 @@ def install() -> None:
     cache = os.environ.get("DG_JIT_CACHE_DIR")
     # DeepGEMM does not ask for what its cache holds, and a start without the switch may have filled that.
     if strict.is_on(os.environ) and cache and not cache.endswith("/strict"):
-        os.environ["DG_JIT_CACHE_DIR"] = f"{cache}/strict"
+        os.environ["DG_JIT_CACHE_DIR"] = ":".join(f"{root}/strict" for root in cache.split(":"))
 
 
 def describe(text: str, flags: Sequence[str]) -> Variant | None:

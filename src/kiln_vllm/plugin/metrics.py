@@ -7,6 +7,7 @@ from prometheus_client import Gauge
 
 from kiln.formats import features
 from kiln_vllm import facts
+from kiln_vllm.histories.tiers import Tier
 from kiln_vllm.plugin import reports
 from kiln_vllm.plugin.feature import logger
 from kiln_vllm.upstream import StatLoggerBase
@@ -20,14 +21,29 @@ _FEATURE = Gauge(
     ["feature", "rank", "reason"],
     multiprocess_mode="mostrecent",
 )
+_TIER = Gauge(
+    "kiln_history_tier_active",
+    "Whether the host cache, or the store below it, takes histories.",
+    ["tier", "reason"],
+    multiprocess_mode="mostrecent",
+)
 
 
 class ImageMetrics(StatLoggerBase):
     def __init__(self, vllm_config: Any, engine_index: int = 0) -> None:
-        pass
+        self._tiers: list[Tier] = []
 
     def record(self, *stats: Any, **more: Any) -> None:
         pass
+
+    def log(self) -> None:
+        """vLLM calls this every few seconds. The store's volume may fill, or have room again."""
+        if (tiers := reports.tiers()) != self._tiers:
+            if self._tiers:
+                _TIER.clear()
+            for tier in tiers:
+                _TIER.labels(tier.name, "" if tier.active else tier.detail).set(tier.active)
+            self._tiers = tiers
 
     def log_engine_initialized(self) -> None:
         """By now the ranks have loaded the model and captured their graphs, so every report is in."""
@@ -35,6 +51,7 @@ class ImageMetrics(StatLoggerBase):
             image = facts.read()
             # An image cannot hold its own digest, so `kiln deploy` passes it.
             _IMAGE.labels(os.environ.get("KILN_DIGEST", ""), image.image_id, image.arm).set(1)
+        self.log()
         states = reports.of_this_server()
         for state in states:
             rank = "" if state.rank is None else state.rank

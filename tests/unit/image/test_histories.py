@@ -52,7 +52,7 @@ def release(disk, tmp_path, monkeypatch):
     def start(name="good", blocks=1000, daily=1000, is_unchanged=lambda: True):
         cache = SimpleNamespace(block_bytes=BLOCK, blocks=500, find=lambda key: (values(key), is_unchanged))
         kept = Store(tmp_path / "histories", name, blocks * FILE, hours=24)
-        writing = Writer(kept, cache, daily * FILE)
+        writing = Writer(kept, cache, daily * FILE, (told := []).append)
 
         def finish(*histories):
             for history in histories:
@@ -66,7 +66,9 @@ def release(disk, tmp_path, monkeypatch):
                 for key in history
             ]
 
-        return SimpleNamespace(store=kept, root=kept.root, writer=writing, finish=finish, holds=holds)
+        return SimpleNamespace(
+            store=kept, root=kept.root, writer=writing, finish=finish, holds=holds, told=told
+        )
 
     return start
 
@@ -147,6 +149,10 @@ def test_it_takes_a_share_of_the_volume_and_gives_it_back_when_others_fill_that(
     disk.spare = -1
     good.finish(keys(2, 5))
     assert files(good.root) == [] and "no room to spare" in caplog.text
+    assert [tier.active for tier in good.told] == [False] and "no room to spare" in good.told[0].detail
+    disk.spare, good.writer._resumes = 40, 0
+    good.finish(keys(3, 5))
+    assert [tier.active for tier in good.told] == [False, True]
 
 
 @pytest.mark.parametrize("hours", [-25, 2])

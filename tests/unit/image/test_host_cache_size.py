@@ -44,7 +44,7 @@ def arrange(model, monkeypatch, tmp_path):
         monkeypatch.setattr(host_memory, "limit_bytes", lambda: limit and limit * GIB)
         asked = flags.effective(PROFILE, [str(model), *words])
         arranged, said = host_cache.arrange(image, asked, serve.environment(image, env))
-        return flags.parse(arranged.words()), "\n".join(said)
+        return flags.parse(arranged.words()), "\n".join(map(str, said))
 
     return arrange
 
@@ -114,7 +114,8 @@ def test_another_model_is_left_alone(arrange, model, config):
 
 
 def test_vllms_own_cache_is_still_held_to_its_shared_memory(arrange):
-    assert arrange(KILN_HOST_CACHE="0") == (flags.parse(PROFILE), "")
+    arranged, said = arrange(KILN_HOST_CACHE="0")
+    assert arranged == flags.parse(PROFILE) and "none, since KILN_HOST_CACHE is not 1" in said
     with pytest.raises(KilnError, match="--shm-size 1000016g"):
         arrange("--kv-offloading-size=1000000", image=replace(IMAGE, features=[]))
 

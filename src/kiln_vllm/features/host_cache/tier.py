@@ -13,7 +13,9 @@ from kiln.errors import KilnError
 from kiln_vllm.histories import identity
 from kiln_vllm.histories.settings import Settings
 from kiln_vllm.histories.store import Store
+from kiln_vllm.histories.tiers import STORE, Tier
 from kiln_vllm.histories.writer import Writer
+from kiln_vllm.plugin import reports
 from kiln_vllm.plugin.feature import logger
 from kiln_vllm.upstream import JobResult, LookupResult, Medium, SecondaryTierManager
 
@@ -34,7 +36,7 @@ class HistoryTier(SecondaryTierManager):
         layout = config.groups, config.cache, config.kv_cache_layout, config.model.dtype, self.block_bytes
         release = repr((settings["release"], settings["files"], layout))
         self._store = Store(Path(settings["root"]), release, settings["gib"] << 30, settings["hours"])
-        self._writer = Writer(self._store, self, settings["daily_gib"] << 30)
+        self._writer = Writer(self._store, self, settings["daily_gib"] << 30, _tell)
         self._is_usable = _has_the_same_files(settings)
         self._readers = ThreadPoolExecutor(_THREADS, "kiln-history-read")
         self._waiting: deque[Any] = deque()
@@ -50,6 +52,7 @@ class HistoryTier(SecondaryTierManager):
             logger.info("The history store holds %d tokens of this release.", tokens)
         else:
             logger.warning("The model's files changed while it loaded, so the history store is not used.")
+            _tell(Tier(STORE, False, "the model's files changed while it loaded"))
 
     def find(self, key: bytes) -> tuple[memoryview, Callable[[], bool]] | None:
         """For the writer, which pins nothing: vLLM forgets a block's status before it reuses the memory."""
@@ -120,6 +123,10 @@ class HistoryTier(SecondaryTierManager):
     def _block(self, place: int) -> memoryview:
         cache: memoryview = self._primary_kv_view
         return cache[place : place + 1].cast("B")
+
+
+def _tell(tier: Tier) -> None:
+    reports.append([tier])
 
 
 def _has_the_same_files(settings: Settings) -> bool:

@@ -4,7 +4,9 @@ import json
 import re
 import signal
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 
 import psutil
 import pytest
@@ -44,6 +46,20 @@ def test_the_start_removed_the_damaged_kernels(server):
 
 def test_it_started_with_a_full_cache(server):
     assert "is on a full volume" in server.log()
+
+
+def test_deepgemm_went_on_in_tmp_when_its_cache_took_nothing(server):
+    assert list(Path("/tmp").glob("kiln-deepgemm-*/strict/cache/*mqa_logits*/kernel.cubin"))
+
+
+def test_the_metrics_say_that_the_full_volume_takes_no_histories(server):
+    assert server.post(COMPLETIONS, prompt=[502] * 500, max_tokens=1).status == 200
+    deadline = time.monotonic() + 60
+    while "no room to spare" not in (text := server.call("GET", "/metrics").text):
+        assert time.monotonic() < deadline
+        time.sleep(0.5)
+    tiers = re.findall(r'^kiln_history_tier_active\{.*tier="(.*)"\} (.*)$', text, re.MULTILINE)
+    assert tiers == [("host-cache", "1.0"), ("store", "0.0")]
 
 
 def test_it_is_healthy_under_a_long_prompt_and_a_full_queue(server):

@@ -22,6 +22,7 @@ KEY = "the-key"
 STALL_SECONDS = 8
 PATIENCE = 600
 FLAGS = ["--served-model-name=glm", "--enforce-eager", "--worker-cls=scripted_worker.ScriptedWorker"]
+FLAGS += ["--kv-offloading-size=1"]  # so that a host with little memory has a host cache too
 
 
 class Reply(NamedTuple):
@@ -54,6 +55,8 @@ class Server:
         for name, data in {"whole": cubin, "cut": half, "zeros": half.ljust(len(cubin), b"\0")}.items():
             (self.deepgemm / name).mkdir(parents=True)
             (self.deepgemm / name / "kernel.cubin").write_bytes(data)
+        # DeepGEMM can now write nothing here, as when the volume fills after the start.
+        (self.deepgemm.parent / "tmp").touch()
         if (size := shutil.disk_usage("/cache").total) < 8 << 20:
             with suppress(OSError):
                 Path("/cache/filler").write_bytes(bytes(size))
