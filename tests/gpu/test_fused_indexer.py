@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kiln_kernels import _library, _timing, fused
-from kiln_kernels.fused._workload import LONGEST, random_cache, random_step
+from kiln_kernels.fused._workload import LONGEST, SCORES, random_cache, random_scores, random_step
 
 pytestmark = pytest.mark.skipif(not _library.path("fused").exists(), reason="needs the arm fused-decode")
 
@@ -59,12 +59,30 @@ def test_many_short_requests_in_one_stretch(cache):
         assert _timing.relative_error(logits[token, : len(exact)], exact) < 1e-3
 
 
+@pytest.mark.parametrize("kind", SCORES)
+@pytest.mark.parametrize(("rows", "length"), [(4, 8193), (40, 65536), (40, LONGEST)])
+def test_scores_that_tie(rows, length, kind):
+    logits = random_scores(rows, length, kind)
+    lengths = torch.full((rows,), length, dtype=torch.int32, device="cuda")
+    check_selection(selection := select(logits, lengths), logits, lengths)
+    assert torch.equal(selection, select(logits, lengths))
+
+
+def sampled(length, width):
+    """1 where the kernel takes its sample. With those logits the largest, neither of its bars will do."""
+    thread = torch.arange(1024, device="cuda")
+    offsets = thread * thread * 0x9E3779B9 % 2**32 * (length // 4096) >> 32
+    quads = torch.zeros(width // 4, device="cuda")
+    quads[thread * (length // 4) // 1024 + offsets] = 1
+    return quads.repeat_interleave(4)
+
+
 @pytest.mark.parametrize("length", [2049, 8192, 8193, 70001])
 def test_rows_that_mislead_a_sample(length):
     places = torch.arange(70016.0, device="cuda")
     noise = torch.rand_like(places)
     rows = [0 * places, places, -places, (7 * noise).floor(), 1 + 1e-4 * noise]
-    rows += [noise.masked_fill(places % 4 > 0, -torch.inf), noise + (places % 68 < 4)]
+    rows += [noise.masked_fill(places % 200 > 0, -torch.inf), noise + 2 * sampled(length, len(places))]
     logits = torch.stack(rows)
     logits[:, length:] = torch.inf
     lengths = torch.full((len(rows),), length, dtype=torch.int32, device="cuda")
