@@ -11,6 +11,8 @@ final: prev: {
       speculative-config = prev.serve.args.speculative-config // { moe_backend = "triton"; };
       compilation-config = prev.serve.args.compilation-config // final.target.tuned.args.compilation-config;
       kv-offloading-size = 128;
+      # As in default, which spares the engine most of its accounts for each turn.
+      kv-transfer-config.kv_connector_extra_config.blocks_per_chunk = 4;
     };
     # vLLM takes its Rust front end wherever that can serve the flags, and logs which it took.
     env = prev.serve.env // { VLLM_USE_RUST_FRONTEND = "auto"; };

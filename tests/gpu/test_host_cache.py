@@ -72,7 +72,7 @@ def test_after_a_rollback_the_logits_are_those_of_a_cold_start(tmp_path, ranks):
             assert ask(server, salt)[1] == 0
     shutil.rmtree(bad)
 
-    damaged = written[-PROMPT // 128]  # in the middle of the last prompt
+    damaged = written[-PROMPT // 512]  # in the middle of the last prompt
     damaged.write_bytes(bytes(1000) + damaged.read_bytes()[1000:])
     with release(good) as server:
         warm, share = ask(server, salt)

@@ -28,6 +28,8 @@ _WORKING_BYTES = 8 * _GIB
 _LEAST_BYTES = _GIB
 # vLLM spreads the cache over so many files, since the kernel fills the pages of one file one at a time.
 FILES = 32
+# A turn costs the engine time for each chunk of its history. Larger ones leave more to compute again.
+BLOCKS_PER_CHUNK = 4
 _SIZE = "kv-offloading-size"
 # vLLM refuses some of these beside a host cache. With the others a block of it could be stale or incomplete.
 _CONFLICTING = (
@@ -129,6 +131,7 @@ def arrange(image: Facts, asked: Flags, environ: Mapping[str, str]) -> tuple[Fla
         # Unlike files in /dev/shm, these need no --shm-size, and are freed however the server ends.
         "holder": os.getpid(),
         "descriptors": [os.memfd_create("kiln-host-cache", 0) for _ in range(FILES)],
+        "blocks_per_chunk": BLOCKS_PER_CHUNK,
         "may_shrink": not asked.offloaded_bytes,
     }
     stored = settings.choose(image.image_id, asked, choice.model, environ)

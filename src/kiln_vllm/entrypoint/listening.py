@@ -6,18 +6,15 @@ from kiln.formats import flags
 from kiln.formats.flags import Flags
 
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}
-_REACH_OTHER_MACHINES = (
-    "data-parallel-address",
-    "ec-transfer-config",
-    "kv-transfer-config",
-    "weight-transfer-config",
-)
+_REACH_OTHER_MACHINES = ("data-parallel-address", "ec-transfer-config", "weight-transfer-config")
 
 
 def between_ranks(asked: Flags) -> dict[str, str]:
     """The ranks' ports take no key, so on one machine they stay on loopback."""
     is_spread = asked.number("nnodes", 1) > 1 or asked.get("distributed-executor-backend") == "ray"
-    return {} if is_spread or any(map(asked.get, _REACH_OTHER_MACHINES)) else _LOOPBACK
+    transfer = asked.get("kv-transfer-config")  # with no connector, it only tunes the host cache
+    has_connector = isinstance(transfer, dict) and transfer.get("kv_connector")
+    return {} if is_spread or has_connector or any(map(asked.get, _REACH_OTHER_MACHINES)) else _LOOPBACK
 
 
 def on_both_families(asked: Flags) -> Flags:

@@ -6,8 +6,8 @@ import pytest
 
 from tests.host.image.scripts import CONFINED, last_json
 
-# The whole blocks of a prompt of 1,000 tokens.
-CACHED = 960
+# The host cache's whole chunks of a prompt of 1,000 tokens.
+CACHED = 768
 
 
 @pytest.mark.skipif(

@@ -30,7 +30,15 @@ def test_the_default_address_takes_both_families(words, only_ipv6, host):
     assert (asked.model, asked.get("host")) == ("org/glm", host)
 
 
-@pytest.mark.parametrize(("words", "device"), [(["-tp=4"], "lo"), (["-tp=8", "--nnodes=2"], None)])
+@pytest.mark.parametrize(
+    ("words", "device"),
+    [
+        (["-tp=4"], "lo"),
+        (["-tp=8", "--nnodes=2"], None),
+        (["--kv-transfer-config.kv_connector=NixlConnector"], None),
+        (["--kv-transfer-config.kv_connector_extra_config.blocks_per_chunk=4"], "lo"),
+    ],
+)
 def test_ranks_on_one_machine_keep_to_loopback(words, device):
     assert listening.between_ranks(flags.parse(["org/glm", *words])).get("NCCL_SOCKET_IFNAME") == device
 

@@ -22,9 +22,10 @@ from tests.vllm.support import stamping_engine, stamping_ranks
 from tests.vllm.support.glm_in_vllm import PROFILES, engine_config
 
 LAYERS, BLOCK, RANKS = 8, 64, 4
-# Three histories of six blocks, where the GPUs hold twelve.
-AGENTS, HISTORY, RESULT, REPLY, GPU_BLOCKS = 3, 6 * BLOCK, 20, 12, 12
-SMALL = "--max-model-len=640"
+CHUNK = host_cache.BLOCKS_PER_CHUNK * BLOCK
+# Three histories of six chunks, where the GPUs hold twelve. A turn adds over a block, but no chunk.
+AGENTS, HISTORY, RESULT, REPLY, GPU_BLOCKS = 3, 6 * CHUNK, 80, 12, 12 * CHUNK // BLOCK
+SMALL = f"--max-model-len={10 * CHUNK}"
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +55,7 @@ def serve(model, start, monkeypatch, tmp_path_factory):
                 os.close(each)
         running.clear()
 
-    def serve(*words, size=0.03, image_id="one", meanwhile=lambda: None):
+    def serve(*words, size=0.12, image_id="one", meanwhile=lambda: None):
         stop()
         profile = PROFILES["default"]
         image = Facts(image_id, "default", profile["args"], profile["env"], features=[{"name": "host-cache"}])
@@ -115,7 +116,7 @@ def test_control_computes_evicted_histories_again(start):
 
 
 def test_vllms_own_host_cache_serves_that_arm(start):
-    engine, ranks = start("host-cache", "--kv-offloading-size=0.03")
+    engine, ranks = start("host-cache", "--kv-offloading-size=0.12")
     counted = converse(engine, turns=2)
     assert counted["from the host"] > 0.7 * counted["asked"]
     assert ranks.wrong == 0
@@ -123,8 +124,8 @@ def test_vllms_own_host_cache_serves_that_arm(start):
 
 @pytest.mark.patch("host-cache-full")
 def test_a_history_that_is_larger_than_the_cache_is_not_offered_at_every_later_step(serve):
-    engine, _ = serve(size=0.002)
-    stamping_engine.ask(engine, "large", range(HISTORY + 3 * BLOCK), 1)
+    engine, _ = serve(size=0.008)
+    stamping_engine.ask(engine, "large", range(HISTORY + 3 * CHUNK), 1)
     stamping_engine.ask(engine, "later", range(3), 3 * REPLY)
     while engine.scheduler.has_requests() or engine.batch_queue:
         engine.step_fn()
@@ -143,7 +144,7 @@ def test_evicted_histories_come_back_whole_to_every_rank(serve, together):
 def test_they_do_so_from_all_the_files_that_a_large_cache_has(serve, monkeypatch):
     assert host_cache.FILES == shared_offload_region.REGION_SEGMENTS
     monkeypatch.setattr(shared_offload_region, "_MIN_SEGMENT_BYTES", 1 << 19)
-    engine, ranks = serve(size=0.0215)  # which is a block for each file
+    engine, ranks = serve(size=0.086)  # which is a chunk for each file
     counted = converse(engine, turns=2)
     descriptors = engine.vllm_config.kv_transfer_config.kv_connector_extra_config["descriptors"]
     assert sum(os.fstat(each).st_blocks > 0 for each in descriptors) == host_cache.FILES
@@ -168,22 +169,22 @@ def test_the_host_holds_one_copy_for_all_ranks_and_none_in_shared_memory(serve, 
         _, ranks = serve()
     assert ranks.block_bytes == BLOCK * ((LAYERS + 1) * 576 * 2 + 5 * 132)
     held = ranks.connectors[0].kv_connector.connector_worker.spec.num_chunks
-    assert held == int(0.03 * 2**30 / ranks.block_bytes)
+    assert held == int(0.12 * 2**30 / ranks.block_bytes / host_cache.BLOCKS_PER_CHUNK)
     assert list(tmp_path.iterdir()) == []
 
 
 def test_all_ranks_take_less_where_others_hold_the_memory(serve, monkeypatch):
-    memory = {"MemTotal": 1 << 40, "MemAvailable": 48 << 20}
+    memory = {"MemTotal": 1 << 40, "MemAvailable": 192 << 20}
     monkeypatch.setattr(host_memory, "host_bytes", memory.get)
     monkeypatch.setattr(host_memory, "limit_bytes", lambda: None)
     engine, ranks = serve(size=None)
     held = {each.kv_connector.connector_worker.spec.num_chunks for each in ranks.connectors}
-    assert held == {(32 << 20) // ranks.block_bytes}
+    assert held == {(128 << 20) // ranks.block_bytes // host_cache.BLOCKS_PER_CHUNK}
     assert converse(engine, turns=2)["from the host"] and ranks.wrong == 0
 
 
-# Of a prompt's six blocks the last is computed again, since the draft's row depends on the next token.
-STORED = AGENTS * (HISTORY - BLOCK)
+# Of a prompt's six chunks the last is computed again, since the draft's row depends on the next token.
+STORED = AGENTS * (HISTORY - CHUNK)
 
 
 def found(started, **options):
@@ -203,7 +204,7 @@ def test_a_rollback_finds_its_own_histories_and_nobody_finds_anothers(serve):
     assert found(serve()) == 0
     assert found(serve(image_id="two")) == 0
     assert found(serve(), salt="other") == 0
-    assert found(serve("--port=9000", size=0.04)) == STORED
+    assert found(serve("--port=9000", size=0.16)) == STORED
 
 
 def test_other_weights_at_the_same_path_find_none(serve, model):
@@ -219,13 +220,13 @@ def test_a_store_that_is_damaged_missing_or_slow_costs_only_time(serve, monkeypa
     serve.stop()
     third = stored_files()[2]
     third.write_bytes(b"\xff" + third.read_bytes()[1:])
-    assert found(serve()) == STORED - 3 * BLOCK
+    assert found(serve()) == STORED - 3 * CHUNK
 
     started = serve()
     assert third.exists()
     shutil.rmtree(settings.ROOT)
     assert found(started) == 0
-    assert found(serve(size=0.005)) >= STORED // AGENTS, "through a host cache that holds only one history"
+    assert found(serve(size=0.02)) >= STORED // AGENTS, "through a host cache that holds only one history"
 
     monkeypatch.setattr(tier, "_GRACE_SECONDS", -60)
     assert found(serve()) == 0
@@ -248,7 +249,7 @@ def test_other_requests_decode_while_a_history_is_read(serve, monkeypatch):
 
 
 def test_a_block_whose_memory_is_reused_while_it_is_written_is_seen_to_be(serve):
-    engine, _ = serve(size=0.005)
+    engine, _ = serve(size=0.02)
     converse(engine, turns=1)
     manager = engine.scheduler.connector.scheduler.manager
     tests = [manager.secondary_tiers[0].find(key)[1] for key in manager.primary_tier._policy.chunks]

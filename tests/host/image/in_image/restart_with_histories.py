@@ -44,7 +44,7 @@ with serve() as running:
     cached(running, 504)
     running.process.terminate()
     told["exit status"] = running.process.wait()
-    told["said"] = re.findall(r"kiln: (host cache|history store): (?!none|left)", running.log())
+    told["said"] = re.findall(r"kiln: (host cache|history store): (?!none)", running.log())
 with serve("--served-model-name=other") as running:
     told["with a salt"] = cached(running, cache_salt="salt")
     told["after a restart"] = cached(running)
