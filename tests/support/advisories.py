@@ -66,7 +66,7 @@ def write(path, advisories, built="2026-12-30 00:00:00+00:00"):
             fix = {"version": each.fixed, "state": "fixed"}
             ranges = [{"version": {"constraint": f"< {each.fixed}"}, "fix": fix}]
             affected = {"vulnerability_id": handle, "blob_id": blob(cves=each.aliases, ranges=ranges)}
-            first, second = each.subject.split(":" if by_cpe else "/")
+            first, second = each.subject.split(":" if by_cpe else "/", 1)
             if each.subject not in subjects:
                 subjects[each.subject] = (
                     add("cpes", part="a", vendor=first, product=second)

@@ -1,4 +1,4 @@
-"""Copy kiln, crane and cosign into one folder that runs at a site with only Python and no network."""
+"""Copy kiln and all that it runs into one folder that runs at a site with only Python and no network."""
 
 import argparse
 from pathlib import Path

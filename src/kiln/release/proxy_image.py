@@ -5,6 +5,7 @@ It is no part of a release, so that it serves every release and outlives each.
 
 import io
 import os
+import struct
 import tarfile
 from pathlib import Path
 
@@ -32,11 +33,12 @@ def layout() -> Path:
             raise KilnError(f"KILN_TOOLS is set, but has no folder {FOLDER}; copy it from a kit's tools")
         return path
     caddy, loader = tools.installed("caddy"), tools.loader()
-    key = oci.short(oci.digest_of(loader.read_bytes() + oci.encode(_CONFIG)))
+    key = oci.short(oci.digest_of(loader.read_bytes() + Path(__file__).read_bytes()))
     path = caddy.parents[1] / f"image-{key}"
     if not path.exists():
         with files.new_folder(path, replace=True) as fresh:
-            _write(fresh, _layer({"caddy": caddy, f"lib64/{loader.name}": loader}))
+            programs = {"caddy": _scannable(caddy.read_bytes()), f"lib64/{loader.name}": loader.read_bytes()}
+            _write(fresh, _layer(programs))
     return path
 
 
@@ -45,18 +47,34 @@ def image() -> Image:
     return Image(store, store.digest)
 
 
-def _layer(programs: dict[str, Path]) -> bytes:
+def _scannable(elf: bytes) -> bytes:
+    """Undo two effects of conda-forge's packaging on the ELF headers. Neither matters to a loader.
+
+    With either, Go cannot read the list of modules, and so Grype finds none and calls the image clean.
+    """
+    # e_phoff, e_shoff, e_phentsize, e_phnum, e_shentsize and e_shnum
+    start, table, size, count, entry, entries = struct.unpack_from("<QQ6xHHHH", elf, 0x20)
+    # An empty segment must come last, because Go takes it to hold every address.
+    end = start + size * count
+    segments = [elf[at : at + size] for at in range(start, end, size)]
+    segments.sort(key=lambda header: not any(header[0x20:0x28]))  # p_filesz
+    # The last of those headers lies over the first section's, which must be zeros. So that table moves.
+    sections = bytes(entry) + elf[table + entry : table + entry * entries]
+    header = elf[:0x28] + struct.pack("<Q", len(elf)) + elf[0x30:start]
+    return header + b"".join(segments) + elf[end:] + sections
+
+
+def _layer(programs: dict[str, bytes]) -> bytes:
     data = io.BytesIO()
     with tarfile.open(fileobj=data, mode="w", format=tarfile.USTAR_FORMAT) as archive:
         for name in ("lib64", STATE[1:], "tmp"):
             folder = tarfile.TarInfo(name)
             folder.type, folder.mode = tarfile.DIRTYPE, 0o1777 if name == "tmp" else 0o755
             archive.addfile(folder)
-        for name, path in programs.items():
+        for name, program in programs.items():
             member = tarfile.TarInfo(name)
-            member.size, member.mode = path.stat().st_size, 0o755
-            with path.open("rb") as file:
-                archive.addfile(member, file)
+            member.size, member.mode = len(program), 0o755
+            archive.addfile(member, io.BytesIO(program))
     return data.getvalue()
 
 

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -23,6 +24,10 @@ ADVISORIES = [
     Advisory("CVE-2099-2", "critical", "libpng:libpng", "1.6.59"),
     Advisory("GHSA-aaaa-aaaa-aaaa", "medium", "python/pillow", "13.0.0", ("CVE-2099-3",)),
     Advisory("GHSA-bbbb-bbbb-bbbb", "low", "python/vllm", "0.40.0"),
+    Advisory("GHSA-cccc-cccc-cccc", "high", "go-module/github.com/caddyserver/caddy/v2", "99.0.0"),
+    Advisory("GHSA-dddd-dddd-dddd", "high", "go-module/golang.org/x/net", "99.0.0"),
+    Advisory("GHSA-eeee-eeee-eeee", "high", "go-module/golang.org/x/net", "0.1.0"),
+    Advisory("CVE-2099-4", "high", "golang:go", "99.0.0"),
 ]
 # The candidate mends Pillow's own advisory, and brings an older libpng.
 RELEASES = {"old": ("12.0.0", "1.6.59"), "new": ("13.0.0", "1.6.58"), "next": ("13.0.1", "1.6.58")}
@@ -246,3 +251,8 @@ def test_from_a_kit_with_no_registry_verdicts_arrive_and_the_sites_own_outlast_a
     scan = json.loads((site.folder / "scan").read_bytes())
     assert scan["digest"] == new.partition("@")[2]
     assert ids(scan["findings"], open=True) == ["GHSA-bbbb-bbbb-bbbb"]
+
+    manual = (Path(__file__).parents[3] / "docs/operate/security-reviews.md").read_text()
+    steps = re.search(r"## Scan the proxy.*?```sh\n(.*?)```", manual, re.DOTALL)[1]
+    found = subprocess.check_output(["sh", "-ec", steps], cwd=site.folder, env=bare, text=True)
+    assert set(re.findall(r"(?:GHSA|CVE)-\w+", found)) == {"GHSA-cccc", "GHSA-dddd", "CVE-2099"}
