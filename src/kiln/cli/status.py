@@ -122,6 +122,10 @@ def _live_rows(look: live.Live) -> list[tuple[str, str]]:
             rows.append(("proxy", look.proxy or "none, so requests fail while no server is up"))
         if look.features and "features" not in differing:
             rows.append(("features", f"all {len({each['feature'] for each in look.features})} are active"))
+        rows += dict.fromkeys(  # replicas mostly say the same
+            (each["tier"], "in use" if each["active"] else f"off: {each['reason']}")
+            for each in look.histories
+        )
     return rows + ([] if look.state == "absent" else [("restarts", str(look.restarts))])
 
 

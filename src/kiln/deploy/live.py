@@ -24,6 +24,7 @@ class Live:
     state: str  # running, stopped (on purpose), crashed, starting or absent
     restarts: int  # of all replicas, since each was deployed
     features: list[Json] = field(default_factory=list)
+    histories: list[Json] = field(default_factory=list)  # the host cache and the store, on or off
     proxy: str | None = None  # its name, if the server is behind one
 
     @property
@@ -61,19 +62,23 @@ def look(channel: Channel, site: Site, *, every_byte: bool = False) -> Live:
     found += settings + (
         _provenance(node, seen, is_explained=bool(settings)) + node.faults(seen) if up else []
     )
-    features: list[Json] = []
+    metrics = ""
     for server in up or [seen]:
-        found += _behaviour(node, server, features)
+        faults, own = _behaviour(node, server)
+        found, metrics = found + faults, f"{metrics}{own}\n"
+    features = questions.states(metrics, "kiln_feature_active", "feature", "rank", "reason")
+    histories = questions.states(metrics, "kiln_history_tier_active", "tier", "reason")
+    found += [_inactive(each) for each in features if not each["active"]]
     python, found, checked = partial(node.python_in, seen.name), list(dict.fromkeys(found)), None
     if listing:
         try:
             # A change of one byte is in no sample, but it does move the file's time.
-            faults = questions.weight_faults(
+            wrong = questions.weight_faults(
                 python, listing, every_byte=every_byte, changed_since=seen.created
             )
         except KilnError as error:
-            faults = [str(error)]
-        found += [Difference("weights", f"the list {short(listing.digest)}", fault) for fault in faults]
+            wrong = [str(error)]
+        found += [Difference("weights", f"the list {short(listing.digest)}", fault) for fault in wrong]
         checked = (
             "every byte"
             if every_byte
@@ -81,7 +86,7 @@ def look(channel: Channel, site: Site, *, every_byte: bool = False) -> Live:
         )
     running = identify.recognise(channel, node, seen) if settings else identify.Known(entry, service)
     release = str(running.entry.image) if running else None
-    return Live(seen.name, found, checked, release, state, restarts, features, node.proxy_of(seen))
+    return Live(seen.name, found, checked, release, state, restarts, features, histories, node.proxy_of(seen))
 
 
 def _how_it_ended(channel: Channel, seen: Observed) -> tuple[str, str]:
@@ -99,27 +104,23 @@ def _how_it_ended(channel: Channel, seen: Observed) -> tuple[str, str]:
     return "starting", f"{seen.name} {seen.state}"
 
 
-def _behaviour(node: Node, seen: Observed, features: list[Json]) -> list[Difference]:
-    """What the server's own answers show. Its features are added to the list."""
+def _behaviour(node: Node, seen: Observed) -> tuple[list[Difference], str]:
+    """What the server's own answers show, and the metrics that kiln's plugin adds."""
     python = partial(node.python_in, seen.name)
     try:
         if fault := questions.server_fault(python, seen.flags, "health", 0):
-            return [Difference("health", "a server that answers", fault)]
-        own = questions.features(python, seen.flags)
+            return [Difference("health", "a server that answers", fault)], ""
+        metrics = questions.own_metrics(python, seen.flags)
         must_ask = node.service.is_exposed and not node.service.site.no_api_key
         fault = questions.server_fault(python, seen.flags, "refusal", 10) if must_ask else None
     except KilnError as error:
-        return [Difference("health", "a server that answers", str(error))]
-    features += own
-    return ([Difference("api key", "no --no-api-key", fault)] if fault else []) + [
-        Difference(
-            "features",
-            "a profile that asks for it",
-            f"{each['feature']} is inactive on rank {each['rank']} ({each['reason']})",
-        )
-        for each in own
-        if not each["active"]
-    ]
+        return [Difference("health", "a server that answers", str(error))], ""
+    return [Difference("api key", "no --no-api-key", fault)] if fault else [], metrics
+
+
+def _inactive(feature: Json) -> Difference:
+    words = f"{feature['feature']} is inactive on rank {feature['rank']} ({feature['reason']})"
+    return Difference("features", "a profile that asks for it", words)
 
 
 def _provenance(node: Node, seen: Observed, *, is_explained: bool) -> list[Difference]:

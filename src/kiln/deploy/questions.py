@@ -21,7 +21,6 @@ Python = Callable[[list[str], float | None], Said]
 _PROBE = Path(__file__).with_name("probe.py")
 _CLIENT_SECONDS = 60
 _QUICK_SECONDS = 1800
-_FEATURE = re.compile(r"^kiln_feature_active\{(.*)\} (\S+)$", re.MULTILINE)
 _LABEL = re.compile(r'(\w+)=("(?:[^"\\]|\\.)*")')
 _VARIABLES = """import json, os, sys
 print("kiln-answer", json.dumps({name: os.getenv(name) for name in json.loads(sys.argv[1])}))"""
@@ -85,17 +84,16 @@ def asks_for_key(python: Python, given: flags.Flags) -> bool:
         return False
 
 
-def features(python: Python, given: flags.Flags) -> list[Json]:
-    """Each feature of the profile on each rank. An image that does not export them has none."""
+def own_metrics(python: Python, given: flags.Flags) -> str:
+    return str(_probe(python, given, "own_metrics", 10))
+
+
+def states(metrics: str, gauge: str, *keys: str) -> list[Json]:
+    """Each series of a gauge that is 1 for what is active, with these labels. An older image has none."""
     found = []
-    for labels, value in _FEATURE.findall(_probe(python, given, "own_metrics", 10) or ""):
+    for labels, value in re.findall(rf"^{gauge}\{{(.*)\}} (\S+)$", metrics, re.MULTILINE):
         named = {name: json.loads(text, strict=False) for name, text in _LABEL.findall(labels)}
-        found.append(
-            {
-                **{key: named.get(key, "") for key in ("feature", "rank", "reason")},
-                "active": float(value) == 1,
-            }
-        )
+        found.append({key: named.get(key, "") for key in keys} | {"active": float(value) == 1})
     return found
 
 

@@ -82,6 +82,18 @@ def test_a_server_that_others_can_reach_has_a_key_unless_the_site_says_otherwise
     assert node.serving() == "A"
 
 
+def test_the_operator_sees_where_histories_are_kept_and_a_tier_that_is_off_is_no_difference(node):
+    node.store_site("--no-proxy")
+    node.release("A", flags="odd:no-store")
+    kiln("deploy", "prod")
+    shown = " ".join(kiln("status", "prod", "--live").out.split())
+    assert "host-cache in use store off: /cache is full" in shown
+    assert report("status", "prod", "--live")["live"]["histories"] == [
+        {"tier": "host-cache", "reason": "", "active": True},
+        {"tier": "store", "reason": "/cache is full", "active": False},
+    ]
+
+
 def test_the_operator_sees_features_restarts_a_crash_and_a_stop(node):
     def live():
         return json.loads(attempt("status", "prod", "--live", "--json").out)["live"]
@@ -93,6 +105,7 @@ def test_the_operator_sees_features_restarts_a_crash_and_a_stop(node):
     assert [each["running"] for each in live()["differences"]] == [
         'fused-decode is inactive on rank 3 (needs "sm_90")'
     ]
+    assert live()["histories"] == []
     assert f"KILN_DIGEST={image.partition('@')[2]}" in node.podman(
         "inspect", "--format={{.Config.Env}}", "kiln-prod"
     )

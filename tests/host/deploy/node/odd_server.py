@@ -17,6 +17,9 @@ KEY = None if FAULT == "odd:open" else os.environ.get("VLLM_API_KEY")
 FEATURES = """kiln_feature_active{feature="fast-load",rank="0",reason=""} 1.0
 kiln_feature_active{feature="fused-decode",rank="3",reason="needs \\"sm_90\\""} 0.0
 """
+TIERS = """kiln_history_tier_active{reason="",tier="host-cache"} 1.0
+kiln_history_tier_active{reason="/cache is full",tier="store"} 0.0
+"""
 STOPPING = threading.Event()
 
 
@@ -29,7 +32,7 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write((body if isinstance(body, str) else json.dumps(body)).encode())
 
     def do_GET(self):
-        metrics = FEATURES if FAULT == "odd:inactive" else ""
+        metrics = {"odd:inactive": FEATURES, "odd:no-store": TIERS}.get(FAULT, "")
         self.reply(200, metrics if self.path == "/metrics" else {"data": [{"id": "small", "tags": [NAME]}]})
 
     def do_POST(self):
