@@ -11,28 +11,17 @@ from typing import Any, Protocol
 from kiln.errors import KilnError
 from kiln.formats.secrets import mask
 from kiln.system import programs
+from kiln.system.programs import Finished
 
 QUERY_SECONDS = 300
 
 
-class Said(Protocol):
-    """How a command ended, and its two outputs as one."""
-
-    @property
-    def status(self) -> int | None: ...
-    @property
-    def output(self) -> str: ...
-    @property
-    def ok(self) -> bool: ...
-    def describe(self) -> str: ...
-
-
 class Run(Protocol):
-    """`env` is added to the environment. `record` is false for a question that changes nothing."""
+    """It merges the two outputs, and adds `env` to the environment. A mere question is not to `record`."""
 
     def __call__(
         self, command: Sequence[str], /, *, timeout: float | None, env: Mapping[str, str] | None, record: bool
-    ) -> Said: ...
+    ) -> Finished: ...
 
 
 def run_plainly(
@@ -43,7 +32,7 @@ def run_plainly(
     env: Mapping[str, str] | None,
     record: bool,
     stdin: bytes = b"",
-) -> Said:
+) -> Finished:
     """It uses no file, since the disk may be full.
 
     Nor does it wait for the end of the output: podman leaves helpers behind that hold the pipe open.
@@ -66,7 +55,7 @@ def run_plainly(
                 if had_ended or time.monotonic() > deadline:
                     output = expired.output or b""
                     break
-        return programs.Finished(command[0], client.returncode, output, timeout=timeout)
+        return Finished(command[0], client.returncode, output, timeout=timeout)
 
 
 class Client:
@@ -80,7 +69,7 @@ class Client:
         timeout: float | None = QUERY_SECONDS,
         env: Mapping[str, str] | None = None,
         record: bool = True,
-    ) -> Said:
+    ) -> Finished:
         if record:
             self.guard()
         return self._run([*self.command, *words], timeout=timeout, env=env, record=record)
@@ -91,28 +80,22 @@ class Client:
         *words: str,
         timeout: float = QUERY_SECONDS,
         env: Mapping[str, str] | None = None,
-    ) -> Said:
+    ) -> Finished:
         """Call it with this on its standard input."""
         self.guard()
         stdin = data.encode() if isinstance(data, str) else data
         return run_plainly([*self.command, *words], timeout=timeout, env=env, record=True, stdin=stdin)
 
-    def must(
-        self,
-        *words: str,
-        timeout: float | None = QUERY_SECONDS,
-        env: Mapping[str, str] | None = None,
-        record: bool = True,
-    ) -> Said:
-        said = self.call(*words, timeout=timeout, env=env, record=record)
+    def must(self, *words: str, timeout: float | None = QUERY_SECONDS, record: bool = True) -> Finished:
+        said = self.call(*words, timeout=timeout, record=record)
         if not said.ok:
             raise KilnError(self.failure(words[0], said))
         return said
 
-    def failure(self, verb: str, said: Said) -> str:
+    def failure(self, verb: str, said: Finished) -> str:
         return mask(f"{self.command[0]} {verb} {said.describe()}")
 
-    def document(self, said: Said) -> Any:
+    def document(self, said: Finished) -> Any:
         """The JSON that a command printed among its warnings."""
         lines = said.output.split("\n")
         for number, line in enumerate(lines):

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from kiln.deploy import waiting
-from kiln.deploy.client import QUERY_SECONDS, Client, Run, Said, run_plainly
+from kiln.deploy.client import QUERY_SECONDS, Client, Run, run_plainly
 from kiln.deploy.observed import Difference, Observed, moment, server_flags, server_port, settings_differences
 from kiln.deploy.render import Service, docker, spec
 from kiln.deploy.waiting import ServerFailure
@@ -15,6 +15,7 @@ from kiln.errors import KilnError
 from kiln.formats import stopping
 from kiln.formats.schema import Json
 from kiln.release.oci.names import Reference, keep_tag
+from kiln.system.programs import Finished
 
 PULL_SECONDS = 3600
 HALTED = ".stopped"  # ends the name of a container that `kiln stop` has stopped
@@ -144,7 +145,7 @@ class Engine:
         if not (said := self.client.feed(data.getvalue(), "cp", "-", f"{name}:{volume}")).ok:
             raise KilnError(self.client.failure("cp", said))
 
-    def logs(self, name: str) -> Said:
+    def logs(self, name: str) -> Finished:
         return self.client.call("logs", name)
 
     def inspect(self, name: str) -> Observed | None:
@@ -200,7 +201,7 @@ class Engine:
         words = docker.job_words(self.as_held(service) or service, self.runtime, program, options)
         return [*self.client.command, "run", *words, *args]
 
-    def python_in(self, name: str, args: list[str], seconds: float | None) -> Said:
+    def python_in(self, name: str, args: list[str], seconds: float | None) -> Finished:
         return self.client.call("exec", name, "python3", *args, timeout=seconds, record=False)
 
     def _image(self, image: Reference) -> Json | None:

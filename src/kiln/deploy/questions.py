@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from kiln.deploy.client import Said
 from kiln.deploy.observed import server_port
 from kiln.deploy.render import spec
 from kiln.errors import KilnError
@@ -15,9 +14,10 @@ from kiln.formats.schema import Json
 from kiln.formats.secrets import mask
 from kiln.release.weights import survey
 from kiln.release.weights.listing import Listing
+from kiln.system.programs import Finished
 
 # Runs a container's python3 with these arguments, for at most so many seconds.
-Python = Callable[[list[str], float | None], Said]
+Python = Callable[[list[str], float | None], Finished]
 _PROBE = Path(__file__).with_name("probe.py")
 _CLIENT_SECONDS = 60
 _QUICK_SECONDS = 1800

@@ -7,10 +7,11 @@ next run carries on from there.
 from abc import ABC, abstractmethod
 from pathlib import Path
 
-from kiln.deploy.client import Client, Said
+from kiln.deploy.client import Client
 from kiln.deploy.lock import Lock, Store
 from kiln.deploy.observed import Difference, Observed
 from kiln.deploy.render import Service
+from kiln.system.programs import Finished
 
 
 class Node(ABC):
@@ -95,11 +96,11 @@ class Node(ABC):
         """Get the image onto the node. `config` is the id that a loaded image must have."""
 
     @abstractmethod
-    def python_beside(self, args: list[str], seconds: float | None) -> Said:
+    def python_beside(self, args: list[str], seconds: float | None) -> Finished:
         """Run the new image's Python with the new weights, while the old release serves."""
 
     @abstractmethod
-    def python_in(self, name: str, args: list[str], seconds: float | None) -> Said: ...
+    def python_in(self, name: str, args: list[str], seconds: float | None) -> Finished: ...
 
     def is_on_trial(self, seen: Observed, *, recorded: bool) -> bool:
         """Whether a killed run started this server. `recorded`: the ledger says that it came up."""

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Mapping
 from dataclasses import replace
 
-from kiln.deploy.client import QUERY_SECONDS, Client, Said
+from kiln.deploy.client import QUERY_SECONDS, Client
 from kiln.deploy.nodes.containers import Containers
 from kiln.deploy.observed import Observed
 from kiln.deploy.render import Service, compose, compose_file, spec
@@ -13,6 +13,7 @@ from kiln.deploy.render.yaml import dump
 from kiln.deploy.waiting import ServerFailure
 from kiln.errors import KilnError
 from kiln.formats.secrets import API_KEY
+from kiln.system.programs import Finished
 
 _PROJECT = "com.docker.compose.project"
 
@@ -25,7 +26,7 @@ class Compose(Containers):
         self._old_values: dict[str, str] = {}
         self._took_over = False  # from a container that Compose did not make
 
-    def _compose(self, text: str, values: Mapping[str, str], *words: str) -> Said:
+    def _compose(self, text: str, values: Mapping[str, str], *words: str) -> Finished:
         client, env = Client([*self.engine.client.command, "compose"]), dict(values)
         if shutil.which("docker-compose") and not client.call("version").ok:
             client = Client(["docker-compose"])

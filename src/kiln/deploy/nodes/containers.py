@@ -14,7 +14,6 @@ from functools import partial
 from pathlib import Path
 
 from kiln.deploy import loading, questions
-from kiln.deploy.client import Said
 from kiln.deploy.engine import HALTED, Engine
 from kiln.deploy.lock import Store
 from kiln.deploy.nodes import lock_stores, systemd
@@ -27,6 +26,7 @@ from kiln.errors import KilnError
 from kiln.formats import hold
 from kiln.formats.secrets import API_KEY
 from kiln.system import textfile
+from kiln.system.programs import Finished
 from kiln.system.progress import note
 
 _EVERYWHERE = {"0.0.0.0", "::"}
@@ -210,7 +210,7 @@ class Containers(Node):
                 f"{self.service.image_name} on this node is another image, {found}; remove that tag"
             )
 
-    def python_beside(self, args: list[str], seconds: float | None) -> Said:
+    def python_beside(self, args: list[str], seconds: float | None) -> Finished:
         name = f"{self.name}.check-{secrets.token_hex(4)}"
         command = self.engine.job(self.service, name, "python3", args)
         try:
@@ -218,7 +218,7 @@ class Containers(Node):
         finally:
             self.engine.remove(name)
 
-    def python_in(self, name: str, args: list[str], seconds: float | None) -> Said:
+    def python_in(self, name: str, args: list[str], seconds: float | None) -> Finished:
         return self.engine.python_in(name, args, seconds)
 
     def is_on_trial(self, seen: Observed, *, recorded: bool) -> bool:

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from kiln.deploy import questions
-from kiln.deploy.client import QUERY_SECONDS, Said
+from kiln.deploy.client import QUERY_SECONDS
 from kiln.deploy.kubectl import Kubectl
 from kiln.deploy.lock import Store
 from kiln.deploy.nodes import gitops, lock_stores, pods
@@ -24,6 +24,7 @@ from kiln.deploy.render.yaml import literal
 from kiln.deploy.waiting import ServerFailure, polling
 from kiln.errors import KilnError, UsageError
 from kiln.formats.schema import Json
+from kiln.system.programs import Finished
 from kiln.system.progress import note
 
 _LOG_SECONDS = 3
@@ -195,7 +196,7 @@ class Kubernetes(Node):
             "terminationGracePeriodSeconds": 0,
         }
 
-    def python_beside(self, args: list[str], seconds: float | None) -> Said:
+    def python_beside(self, args: list[str], seconds: float | None) -> Finished:
         pod, name = self._small_pod(self.service, args), f"{self.service.name}-check-{secrets.token_hex(3)}"
         pod["volumes"] = [volume for volume in pod["volumes"] if volume["name"] == "model"]
         pod["containers"][0]["volumeMounts"] = [{"name": "model", "mountPath": spec.MODEL, "readOnly": True}]
@@ -246,7 +247,7 @@ class Kubernetes(Node):
             }
         }
 
-    def python_in(self, name: str, args: list[str], seconds: float | None) -> Said:
+    def python_in(self, name: str, args: list[str], seconds: float | None) -> Finished:
         return self.client.call(
             "exec",
             name,

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from kiln.deploy.client import Said
 from kiln.deploy.waiting import polling, wait_until
 from kiln.errors import KilnError
 from kiln.gate.measure.api import Api
@@ -13,6 +12,7 @@ from kiln.gate.plan.model import Plan
 from kiln.gate.run.shell import Shell
 from kiln.gate.side import Side
 from kiln.release.weights.listing import Listing
+from kiln.system.programs import Finished
 
 QUERY_TIMEOUT_S = 300
 TRACES = "/cache/kiln-traces"  # in the server's container
@@ -74,7 +74,7 @@ class Launcher(ABC):
         """Whatever can be done, or can go wrong, while the pinned release still serves."""
 
     @abstractmethod
-    def run_job(self, side: Side, command: Sequence[str]) -> Said:
+    def run_job(self, side: Side, command: Sequence[str]) -> Finished:
         """Run a command in the side's image, with its GPUs. Only if it `runs_jobs`, and no server is up."""
 
     @abstractmethod
@@ -98,7 +98,7 @@ class Launcher(ABC):
         """Copy what the server's profiler wrote."""
 
     @abstractmethod
-    def logs(self, side: Side) -> Said:
+    def logs(self, side: Side) -> Finished:
         """The whole log of the side's server, also after it has died."""
 
     @abstractmethod

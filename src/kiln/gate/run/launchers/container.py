@@ -10,7 +10,6 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from kiln.deploy import loading, questions
-from kiln.deploy.client import Said
 from kiln.deploy.engine import Engine
 from kiln.deploy.proxy.container import SUFFIX
 from kiln.deploy.render import Service, spec
@@ -25,6 +24,7 @@ from kiln.release.ledger import profile
 from kiln.release.ledger.site import Site
 from kiln.release.oci.names import Reference
 from kiln.release.weights.listing import Listing
+from kiln.system.programs import Finished
 
 
 class Container(Launcher):
@@ -117,7 +117,7 @@ class Container(Launcher):
     def start(self, side: Side) -> None:
         self._engine.launch(self._service(side))
 
-    def run_job(self, side: Side, command: Sequence[str]) -> Said:
+    def run_job(self, side: Side, command: Sequence[str]) -> Finished:
         """The entry point runs a command that stands where the model would."""
         service = self._service(side)
         launch = Launch(args=tuple(command), env=side.launch.env)
@@ -163,7 +163,7 @@ class Container(Launcher):
     def weight_faults(self, listing: Listing) -> list[str] | None:
         return questions.weight_faults(partial(self._engine.python_in, self._trial), listing)
 
-    def logs(self, side: Side) -> Said:
+    def logs(self, side: Side) -> Finished:
         return self._engine.logs(self._trial)
 
     def fetch_traces(self, side: Side, folder: Path) -> None:
