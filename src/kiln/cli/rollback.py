@@ -64,7 +64,8 @@ def run(args: argparse.Namespace) -> int:
         asked_at=_typed_at(),
         prepare=rollout.check if rollout else None,
     )
-    outcome = rollout.run() if rollout else None
+    # --from may find that the channel has moved on to a new pin, which is not a rollback's to deploy.
+    outcome = rollout.run() if rollout and (entry.action == "rollback" or not args.leaving) else None
     if args.json:
         _options.print_json(
             {**entry.report(), **({"deployment": {"ok": outcome.ok, **asdict(outcome)}} if outcome else {})}

@@ -282,7 +282,8 @@ class Switch:
             seen = self._answering(partial(node.starting, old=True), is_fresh=False, with_key=False)
             self._patiently(partial(node.admit, seen))
             previous = self._patiently(partial(identify.recognise, self._channel, node, seen))
-        except _TurnBack:  # whoever moved the channel will deploy it
+        except _TurnBack:  # whoever moved the channel may not deploy it soon, so no request is held for that
+            self._patiently(node.call_off)
             return self._scribe.returned(outcome, fault, None, "the old release is starting again")
         except (KilnError, ServerFailure) as failure:
             return self._scribe.lost(

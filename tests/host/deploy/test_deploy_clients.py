@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from kiln.build.setup import tools
-from tests.host.deploy.node import LIMITS, finish
+from tests.host.deploy.node import LIMITS, finish, wait_for
 from tests.host.deploy.node.fixtures import *  # noqa: F403
 from tests.host.support.registry import free_port
 from tests.support.commands import attempt, kiln, refused, report
@@ -70,6 +70,16 @@ def test_another_hosts_engine_deploys_undoes_and_rolls_back(node, runtime, monke
         assert "invalid argument: --no-such-flag" in refused("deploy", "prod")
         monkeypatch.delenv("VLLM_API_KEY")
         assert (node.serving(), report("status", "prod", "--live")["image"]) == ("A", a)
+
+        # A pin that nobody deploys ends a switch, and must not leave the requests waiting.
+        node.release("hangs", flags="odd:hangs")
+        hanging = node.launch("deploy", "prod", PATH=os.environ["PATH"])
+        wait_for(
+            lambda: "a completion hangs" in node.log("kiln-prod.next") + node.log("kiln-prod"), pause=0.3
+        )
+        kiln("pin", "prod", a, "--env", "NOTE=$HOME ${X:-y}")
+        assert "moved meanwhile" in finish(hanging)[1]
+        assert node.takes("sec$ond") == ["sec$ond"]
 
         kiln("export", node.layout("C", "odd:none"), node.folder / "C.tar")
         kiln("pin", "prod", node.folder / "C.tar")

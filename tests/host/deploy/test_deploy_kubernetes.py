@@ -147,8 +147,12 @@ def test_replicas_are_replaced_one_at_a_time_and_the_first_failure_undoes_the_sw
 def test_a_new_key_a_new_release_and_a_rollback_under_gitops_with_no_registry_or_secret(site):
     node = site.node
     store_site(site, "--replicas=2", "--no-proxy")
-    a = node.release("A", "--weights", node.model, flags="odd:none")
     set_key(site, "first")
+    node.release("ignores-its-key", flags="odd:open")
+    assert "NOTHING IS SERVING" in refused("deploy", "prod")
+    wait_for(lambda: not site.pods())
+
+    a = node.release("A", "--weights", node.model, flags="odd:none")
     assert "violates PodSecurity" in refused("deploy", "prod", "--model-volume", node.model)
     kiln("deploy", "prod")
     assert report("deploy", "prod")["changed"] is False
@@ -157,7 +161,7 @@ def test_a_new_key_a_new_release_and_a_rollback_under_gitops_with_no_registry_or
     assert [takes(pod, None, "first", "second") for pod in site.pods()] == [["second"]] * 2
 
     wait_for(lambda: all(map(is_ready, site.pods())))
-    node.release("C", flags="odd:none")
+    c = node.release("C", flags="odd:none")
     with fewest_ready(site) as counts:
         kiln("deploy", "prod")
     assert (min(counts), releases(site)) == (1, ["C", "C"])
@@ -179,6 +183,10 @@ def test_a_new_key_a_new_release_and_a_rollback_under_gitops_with_no_registry_or
     )
     assert (releases(site), takes(site.pods()[0], None, "second")) == (["A"], ["second"])
     assert report("status", "prod", "--live")["live"]["differences"] == []
+
+    set_key(site, "")
+    kiln("rollback", "prod", "--offline", "--deploy", "--to", c.partition("@")[2])
+    assert (releases(site), takes(site.pods()[0], None, "second")) == (["C"], ["second"])
 
 
 def entrance(site):

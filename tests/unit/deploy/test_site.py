@@ -122,6 +122,14 @@ def test_a_bad_setting_is_named_and_not_stored(path, words, named):
         ({"spec": {}}, "its objects are Deployment, Service"),
         ({"Deployment": {"env": [{"name": "HF_TOKEN", "value": "abc"}]}}, "holds a secret"),
         ({"Deployment": {"spec": None}}, "must leave spec.template.spec.containers"),
+        (
+            {
+                "Deployment": {
+                    "spec": {"template": {"spec": {"containers": [{"name": "vllm", "env": ["A=1"]}]}}}
+                }
+            },
+            "must leave env a list of objects",
+        ),
     ],
 )
 def test_a_bad_patch_is_named(path, patch, named):

@@ -136,6 +136,14 @@ def test_a_rollback_from_a_release_happens_once_however_many_ask(path):
         assert report("rollback", "prod", "--offline", "--from", digest("c")[7:14])["arm"] == "b"
 
 
+def test_a_late_alert_does_not_deploy_a_pin_that_came_after_the_bad_release(path):
+    write(path, entry("c"))
+    nowhere = f"--host=unix://{path.parent}/no-runtime"
+    said = kiln("rollback", "prod", "--from", digest("b"), "--offline", "--deploy", nowhere)
+    assert "no server has been restarted" in said.err
+    assert report("history", "prod")[-1]["digest"] == digest("c")
+
+
 def test_an_offline_rollback_is_marked_and_does_not_get_around_a_signer(path):
     kiln("policy", "prod", "--signer=cosign.pub")
     assert "never seen that key's signature" in refused("rollback", "prod", "--offline")

@@ -120,7 +120,7 @@ class Node(ABC):
 
     @abstractmethod
     def call_off(self) -> None:
-        """The old server has not been stopped, and goes on as before."""
+        """There will be no new server, so requests go to the old one as soon as it is healthy."""
 
     @abstractmethod
     def switch(self) -> None:

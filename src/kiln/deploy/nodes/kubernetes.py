@@ -50,9 +50,7 @@ class Kubernetes(Node):
         self._offline = False
         self._before: Json | None = None  # the Deployment as the switch found it
         self._returning: int | None = None  # how many replicas are being brought back
-        self._offered: set[str] | None = (
-            None  # the variables that the Secrets hold; None if kiln may not look
-        )
+        self._offered: dict[str, str] | None = None  # what the Secrets hold; None if kiln may not look
         self.source_of_values = f"in the Secret {service.name}"
 
     @property
@@ -112,8 +110,10 @@ class Kubernetes(Node):
                 found |= {variable + name: value for name, value in stored[secret].items()}
             elif key in stored[secret]:
                 found[variable] = stored[secret][key]
-        self._offered = set(found)
-        return {name: base64.b64decode(value).decode(errors="replace") for name, value in found.items()}
+        self._offered = {
+            name: base64.b64decode(data).decode(errors="replace") for name, data in found.items()
+        }
+        return self._offered
 
     def held_values(self, seen: Observed | None) -> dict[str, str]:
         names = {*(self._offered or ()), *(variable for _, key, variable in self._secret_references() if key)}
@@ -277,12 +277,11 @@ class Kubernetes(Node):
         except KilnError as failure:
             if "exceeded quota" not in str(failure):  # the old pod still counts against it
                 raise
-        if self._offered is not None and (lost := self.values.keys() - self._offered):
+        held = self.values if self._offered is None else self._offered
+        if lost := {name: value for name, value in self.values.items() if value and not held.get(name)}:
             secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": self.service.name}}
             # On the server's side, or kubectl would copy the values into an annotation.
-            self._kubectl.apply(
-                [{**secret, "stringData": {name: self.values[name] for name in lost}}], "--server-side"
-            )
+            self._kubectl.apply([{**secret, "stringData": lost}], "--server-side", "--force-conflicts")
 
     def _priority_class(self) -> str | None:
         """The site's own, or else kiln's. Freed GPUs go to the waiting pod of the highest priority."""
@@ -403,4 +402,6 @@ class Kubernetes(Node):
                 replace(previous, absent=self.service.absent, priority_class=self.service.priority_class)
             )
             self._returning = kubernetes.objects(previous)[0]["spec"].get("replicas", 1)
+        elif self._kubectl.get("deployment", self.service.name):  # it may be answering, and with no key
+            self._replace({"/spec/replicas": 0})
         return self._returning is not None

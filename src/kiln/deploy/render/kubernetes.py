@@ -169,6 +169,8 @@ def objects(service: Service, pull_secret: str | None = None) -> list[Json]:
     if strategy.get("type") == "Recreate":  # a patch's choice, beside which the API server takes no other
         strategy.pop("rollingUpdate", None)
     _require_lists(deployment, "spec.template.spec.containers", "spec.template.spec.volumes")
+    for container in deployment["spec"]["template"]["spec"]["containers"]:
+        _require_lists(container, *container.keys() & {"env", "volumeMounts"})
     _require_lists(entrance, "spec.ports")
     return [deployment, entrance]
 
