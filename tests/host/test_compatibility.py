@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 
 from kiln.build.setup import nix
-from kiln.deploy import render
 from kiln.release.ledger import ledger_file
 from tests.host.release.site import opened
 from tests.host.support import offered
@@ -84,11 +83,9 @@ def test_a_site_that_it_wrote_answers_as_it_did(tmp_path, monkeypatch):
         ] == []
         assert site.ledger.read_bytes().startswith(before)
 
-        service = render.service(ledger_file.read(site.ledger).channel("prod"))
-        assert str(service.image) in render.docker_argv(service)
-        assert str(service.image) in render.compose_file(service)
-        assert str(service.image) in render.kubernetes_manifest(service)
-        assert str(service.image) in kiln("render", "prod", "--format", "docker").out
+        image = str(ledger_file.read(site.ledger).channel("prod").pinned().image)
+        for runtime in ("docker", "compose", "kubernetes"):
+            assert image in kiln("render", "prod", "--format", runtime).out
 
 
 def test_the_flake_has_every_output_that_it_had(flake):

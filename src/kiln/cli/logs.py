@@ -33,10 +33,10 @@ def run(args: argparse.Namespace) -> int:
     node = node_for(render.service(channel, site=site))
     options = [] if args.tail is None else [f"--tail={args.tail}"]
     options += [f"--{flag}" for flag in ("follow", "previous") if getattr(args, flag)]
-    if (command := node.log_command(options)) is None:
+    if (words := node.log_words(options)) is None:
         raise KilnError(f"{site.runtime} has no server of {channel.name}, and so no log")
     try:
-        with programs.started(command, stderr=programs.STDOUT) as client:
+        with programs.started([*node.client.command, *words], stderr=programs.STDOUT) as client:
             return int(client.wait() != 0)
     except KeyboardInterrupt:
         return int(not args.follow)

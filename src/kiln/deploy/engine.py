@@ -63,12 +63,14 @@ class Engine:
     def image_labels(self, image: Reference) -> dict[str, str]:
         return ((self._image(image) or {}).get("Config") or {}).get("Labels") or {}
 
-    def as_held(self, service: Service) -> Service | None:
-        """The service, with its image named as this node knows it. None if the node lacks the image."""
-        for candidate in (service, replace(service, loaded=not service.loaded)):
-            if self._describe("image", candidate.image_name):
-                return candidate
-        return None
+    def as_held(self, service: Service) -> Service:
+        """The service, with its image named as this node knows it."""
+        names = (service, replace(service, loaded=not service.loaded))
+        return next((each for each in names if self._describe("image", each.image_name)), service)
+
+    def container_words(self, service: Service) -> list[str]:
+        """All that follows `run` or `create`."""
+        return ["--pull=never", *docker.container_words(self.as_held(service), self.runtime)]
 
     def pull(self, image: Reference, timeout: float = PULL_SECONDS) -> None:
         """Unless the node has it, in which case no registry is asked."""
@@ -77,12 +79,12 @@ class Engine:
 
     def create(self, service: Service, env: Mapping[str, str] | None = None) -> None:
         """`env` holds values for the variables that the service only names."""
-        words = docker.container_words(self.as_held(service) or service, self.runtime)
-        said = self.client.call("create", "--pull=never", *words, env=env)
+        words = self.container_words(service)
+        said = self.client.call("create", *words, env=env)
         # A podman that was killed may have left storage under the name, which only `rm` can see.
         if not said.ok and "already in use" in said.output and not self.inspect(service.name):
             self.client.call("rm", "--force", service.name)
-            said = self.client.call("create", "--pull=never", *words, env=env)
+            said = self.client.call("create", *words, env=env)
         if not said.ok:
             self.require()  # a link that has dropped is no fault of the server
             raise ServerFailure(self.client.failure("create", said))
@@ -152,10 +154,8 @@ class Engine:
         found = self._describe("container", name)
         return _observed(found) if found else None
 
-    def running(self) -> list[Observed]:
-        return self.listed()
-
     def listed(self, *options: str) -> list[Observed]:
+        """With no options, the containers that run."""
         said = self.client.must("ps", "--quiet", *options, record=False)
         ids = re.findall(r"^[0-9a-f]{12,64}$", said.output, re.MULTILINE)
         # One that has gone since makes this fail, but the rest are still printed.
@@ -198,7 +198,7 @@ class Engine:
         """The command that runs another program of the image, with the weights and no GPU."""
         options = ["--pull=never", "--name", name, "--network", network]
         options += [word for variable in env for word in ("--env", variable)]
-        words = docker.job_words(self.as_held(service) or service, self.runtime, program, options)
+        words = docker.job_words(self.as_held(service), self.runtime, program, options)
         return [*self.client.command, "run", *words, *args]
 
     def python_in(self, name: str, args: list[str], seconds: float | None) -> Finished:

@@ -16,7 +16,7 @@ from kiln.build.setup import podman
 from kiln.deploy import questions, waiting
 from kiln.deploy.engine import Engine
 from kiln.deploy.pinning.pinning import BUNDLED
-from kiln.deploy.render import Service, docker, spec
+from kiln.deploy.render import Service, spec
 from kiln.errors import KilnError, UsageError
 from kiln.formats.launch import Launch
 from kiln.formats.secrets import API_KEY
@@ -124,20 +124,9 @@ def server(name: str, image: Image, site: Site, launch: Launch) -> Service:
 def shell_command(engine: Engine, service: Service, command: Sequence[str]) -> list[str]:
     """The entry point runs `command` with the server's environment."""
     service = replace(service, launch=replace(service.launch, args=()))
-    words = docker.container_words(engine.as_held(service) or service, engine.runtime)[
-        : -len(service.arguments)
-    ]
+    words = engine.container_words(service)[: -len(service.arguments)]
     terminal = ["--tty"] if os.isatty(0) and os.isatty(1) else []
-    return [
-        *engine.client.command,
-        "run",
-        "--rm",
-        "--pull=never",
-        "--interactive",
-        *terminal,
-        *words,
-        *command,
-    ]
+    return [*engine.client.command, "run", "--rm", "--interactive", *terminal, *words, *command]
 
 
 def require_free(engine: Engine, name: str) -> None:
@@ -175,8 +164,7 @@ def serving(engine: Engine, service: Service) -> Iterator[Running]:
     """The server's log goes to standard error. Leaving the block removes the container, as a signal does."""
     for ending in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, signal.default_int_handler)
-    words = docker.container_words(engine.as_held(service) or service, engine.runtime)
-    command = [*engine.client.command, "run", "--rm", "--pull=never", *words]
+    command = [*engine.client.command, "run", "--rm", *engine.container_words(service)]
     with programs.started(command, stdout=2, own_group=True) as client:
         try:
             yield Running(engine, service, client)

@@ -13,7 +13,7 @@ import re
 import ssl
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -103,35 +103,23 @@ class Server:
         return "\n".join(re.findall(r"^kiln_.*", self.call("/metrics", seconds)[1], re.M))
 
     def idle(self, seconds: float) -> str | None:
-        """A server that finishes its own requests on SIGTERM need not be waited for."""
-        if _drains_itself():
-            return None
-        deadline = time.monotonic() + seconds
-        while count := sum(map(float, _IN_FLIGHT.findall(self.call("/metrics", 5)[1]))):
-            if time.monotonic() > deadline:
-                return f"{count:g} still in flight"
-            time.sleep(0.1)
-        return None
+        return _in_flight(seconds, lambda: sum(map(float, _IN_FLIGHT.findall(self.call("/metrics", 5)[1]))))
 
     def unconnected(self, seconds: float) -> str | None:
         """The proxy opens a connection for each request, so this counts one that is still being read."""
-        deadline = time.monotonic() + seconds
         established = re.compile(rf"^ *\d+: \w+:{self.port:04X} \S+ 01 ", re.M)
-        while count := sum(
-            len(established.findall(path.read_text())) for path in Path("/proc/net").glob("tcp*")
-        ):
-            if time.monotonic() > deadline:
-                return f"{count} still in flight"
-            time.sleep(0.05)
-        return None
+        tables = list(Path("/proc/net").glob("tcp*"))
+        return _in_flight(seconds, lambda: sum(len(established.findall(each.read_text())) for each in tables))
 
 
-def _drains_itself() -> bool:
-    for path in Path("/proc").glob("[0-9]*/cmdline"):
-        with suppress(OSError):
-            if re.search(rb"\0--shutdown[-_]timeout[=\0][1-9]", path.read_bytes()):
-                return True
-    return False
+def _in_flight(seconds: float, count: Callable[[], float]) -> str | None:
+    """Wait for the count of requests to reach 0."""
+    deadline = time.monotonic() + seconds
+    while left := count():
+        if time.monotonic() > deadline:
+            return f"{left:g} still in flight"
+        time.sleep(0.05)
+    return None
 
 
 def _fault(route: str, reply: tuple[int, str]) -> str:

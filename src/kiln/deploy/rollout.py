@@ -177,7 +177,7 @@ class Rollout:
         if begin := bool(key.changed or not stays):
             try:
                 node.stage(old)
-            except ServerFailure as failure:
+            except (KilnError, ServerFailure) as failure:
                 raise KilnError(f"{failure}\nNo server was touched") from None
         # A server on trial has only kiln's own request, which may hang.
         drain = not (options.is_rollback and on_trial)

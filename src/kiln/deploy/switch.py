@@ -31,7 +31,6 @@ _REPORT_SECONDS = 60
 _LOG_LINES = 20
 # How much of the old log a rollback saves, and how long it may wait for that.
 _SAVED_LINES, _SAVE_SECONDS = 20_000, 5
-_DRAIN_SECONDS = stopping.STOP_SECONDS
 # Time enough for a server to read and tokenise the requests that it has been sent. A stop would refuse those.
 _ADMISSION_SECONDS = 10
 # How long the link to the runtime may be down. Without it there is no way back either.
@@ -192,12 +191,12 @@ class Switch:
 
     def _drain(self, old: Observed, is_urgent: bool) -> None:
         """A server with no proxy takes requests meanwhile. kiln's images finish theirs as they stop."""
-        question, limit = "idle", _DRAIN_SECONDS
-        if self._patiently(partial(self._node.proxy_of, old)):
-            question = "unconnected"
-            limit = _ADMISSION_SECONDS if is_urgent or stopping.drain_seconds(old.flags) else limit
-        elif is_urgent:
+        has_proxy = self._patiently(partial(self._node.proxy_of, old))
+        need_not_finish = is_urgent or stopping.drain_seconds(old.flags)
+        if need_not_finish and not has_proxy:
             return
+        question = "unconnected" if has_proxy else "idle"
+        limit = _ADMISSION_SECONDS if need_not_finish else stopping.STOP_SECONDS
         deadline, told = time.monotonic() + limit, False
         with suppress(KilnError):  # it cannot be asked, and so cannot be waited for
             while fault := self._patiently(partial(self._ask, old, question, _SLICE_SECONDS if told else 0)):
@@ -260,8 +259,7 @@ class Switch:
         """It may show why the release is rolled back, and it goes with its container."""
         node = self._node
         try:
-            if command := node.log_command([f"--tail={_SAVED_LINES}"]):
-                words = command[len(node.client.command) :]
+            if words := node.log_words([f"--tail={_SAVED_LINES}"]):
                 log = node.client.must(*words, timeout=_SAVE_SECONDS, record=False).output
                 path = _saved(f"{node.service.name}-rolled-back-", mask(log).strip())
                 note(f"the log of the release that is rolled back is in {path}")

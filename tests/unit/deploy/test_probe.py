@@ -1,7 +1,5 @@
 """The wait for requests in flight, on metrics that vLLM itself wrote."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -22,13 +20,4 @@ def server(monkeypatch, in_flight):
 
 @pytest.mark.parametrize(("in_flight", "fault"), [(0, None), (3, "6 still in flight")])
 def test_running_and_waiting_requests_count_once_each(monkeypatch, in_flight, fault):
-    monkeypatch.setattr(probe, "_drains_itself", lambda: False)  # this host may run such a server
     assert server(monkeypatch, in_flight).idle(0) == fault
-
-
-def test_a_server_with_a_shutdown_timeout_is_left_to_drain_itself(monkeypatch):
-    command = [sys.executable, "-c", "print(flush=True); input()", "--shutdown-timeout", "100"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as running:
-        running.stdout.readline()
-        assert server(monkeypatch, 3).idle(0) is None
-        running.communicate(b"\n")

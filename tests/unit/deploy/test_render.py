@@ -9,6 +9,7 @@ from kiln.deploy import render
 from kiln.deploy.render.yaml import dump
 from kiln.formats.launch import Launch
 from kiln.release.ledger.channel import Channel
+from kiln.release.ledger.site import Site
 from tests.support.commands import kiln, refused
 from tests.support.ledgers import entry, write
 
@@ -46,24 +47,28 @@ def test_channels_get_distinct_names_that_kubernetes_accepts():
     assert all(re.fullmatch(r"[a-z]([a-z0-9-]{0,61}[a-z0-9])?", name) for name in names)
 
 
+def rendered(service, runtime):
+    return render.rendered(replace(service, site=Site(format=runtime)))
+
+
 def test_only_kilns_own_images_are_confined():
     ours, other = service(), service(record=None)
-    assert "--read-only" in render.docker_argv(ours)
-    assert "--read-only" not in render.docker_argv(other)
-    assert "runAsUser" not in render.kubernetes_manifest(other)
+    assert "--read-only" in rendered(ours, "docker")
+    assert "--read-only" not in rendered(other, "docker")
+    assert "runAsUser" not in rendered(other, "kubernetes")
     assert ours.cache_volume != other.cache_volume
 
 
 def test_a_copy_of_the_kv_cache_gets_its_shared_memory():
     offloading = service(launch=Launch(args=("--kv-offloading-size", "127.5")))
-    assert "--shm-size 144g" in " ".join(render.docker_argv(offloading))
-    assert re.search(r"shm_size: \W?144g", render.compose_file(offloading))
-    assert re.search(r"sizeLimit: \W?144Gi", render.kubernetes_manifest(offloading))
-    assert "--shm-size 16g" in " ".join(render.docker_argv(service()))
+    assert "--shm-size 144g" in rendered(offloading, "docker")
+    assert re.search(r"shm_size: \W?144g", rendered(offloading, "compose"))
+    assert re.search(r"sizeLimit: \W?144Gi", rendered(offloading, "kubernetes"))
+    assert "--shm-size 16g" in rendered(service(), "docker")
 
 
 def test_podman_gets_its_gpus_through_cdi():
-    words = render.docker_argv(replace(service(), gpus=2), "podman")
+    words = rendered(replace(service(), gpus=2), "podman").split()
     assert words[0] == "podman"
     assert [word for word in words if "gpu" in word] == ["nvidia.com/gpu=0", "nvidia.com/gpu=1"]
 

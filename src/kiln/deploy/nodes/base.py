@@ -138,8 +138,8 @@ class Node(ABC):
         """The new server's log."""
 
     @abstractmethod
-    def log_command(self, options: list[str]) -> list[str] | None:
-        """The command that prints the server's log. None if there is no server."""
+    def log_words(self, options: list[str]) -> list[str] | None:
+        """The client's arguments that print the server's log. None if there is no server."""
 
     @abstractmethod
     def halt(self) -> None:

@@ -8,10 +8,11 @@ from dataclasses import replace
 from kiln.deploy.client import QUERY_SECONDS, Client
 from kiln.deploy.nodes.containers import Containers
 from kiln.deploy.observed import Observed
-from kiln.deploy.render import Service, compose, compose_file, spec
+from kiln.deploy.render import Service, compose, spec
 from kiln.deploy.render.yaml import dump
 from kiln.deploy.waiting import ServerFailure
 from kiln.errors import KilnError
+from kiln.formats.schema import Json
 from kiln.formats.secrets import API_KEY
 from kiln.system.programs import Finished
 
@@ -23,10 +24,11 @@ class Compose(Containers):
 
     def __init__(self, service: Service) -> None:
         super().__init__(service)
+        self.on_trial = self.name
         self._old_values: dict[str, str] = {}
         self._took_over = False  # from a container that Compose did not make
 
-    def _compose(self, text: str, values: Mapping[str, str], *words: str) -> Finished:
+    def _compose(self, project: Json, values: Mapping[str, str], *words: str) -> Finished:
         client, env = Client([*self.engine.client.command, "compose"]), dict(values)
         if shutil.which("docker-compose") and not client.call("version").ok:
             client = Client(["docker-compose"])
@@ -35,7 +37,8 @@ class Compose(Containers):
         # As if the file had been saved here, so that a patch's relative paths and .env are found.
         # Only the flag outranks COMPOSE_PROJECT_NAME.
         where = ["--file=-", f"--project-directory={os.curdir}", f"--project-name={self.name}"]
-        said = client.feed(text, *where, *words, timeout=self.service.stop_seconds + QUERY_SECONDS, env=env)
+        seconds = self.service.stop_seconds + QUERY_SECONDS
+        said = client.feed(dump(project), *where, *words, timeout=seconds, env=env)
         if not said.ok:
             self.engine.require()  # a link that has dropped is no fault of the release
             raise ServerFailure(client.failure(words[0], said))
@@ -51,8 +54,9 @@ class Compose(Containers):
         if not service.route:
             self.proxy.remove()
         self.engine.client.guard()
-        text = compose_file(self.engine.as_held(service) or service)
-        self._compose(text, values, "up", "--detach", "--force-recreate")
+        self._compose(
+            compose.project(self.engine.as_held(service)), values, "up", "--detach", "--force-recreate"
+        )
 
     def offered_values(self) -> dict[str, str]:
         """What Compose itself makes of the shell, of .env and of a patch's `env_file`."""
@@ -66,7 +70,7 @@ class Compose(Containers):
         }
         server["environment"] |= {f"KILN_OFFERED_{name}": f"${{{name}+=}}${{{name}-}}" for name in names}
         try:
-            said = self._compose(dump(project), {}, "config", "--format=json")
+            said = self._compose(project, {}, "config", "--format=json")
         except ServerFailure as failure:
             raise KilnError(f"{failure}\nNo server was touched") from None
         resolved = self.engine.client.document(said)["services"]["vllm"].get("environment", {})
@@ -79,10 +83,10 @@ class Compose(Containers):
         return not recorded
 
     def stage(self, old: Observed | None) -> None:
-        self.service = self._routed(replace(self.service, rotates_logs=self.engine.logs_to_files()))
+        self.service = self._placed(self.service)
         self._old_values = self.held_values(old)
         self._took_over = bool(old and old.labels.get(_PROJECT) != self.name)
-        self._compose(compose_file(self.service), self.values, "config", "--quiet")
+        self._compose(compose.project(self.service), self.values, "config", "--quiet")
 
     def switch(self) -> None:
         self._end_halt()
@@ -90,13 +94,6 @@ class Compose(Containers):
 
     def carry_on(self) -> None:
         """Compose starts the new server last."""
-
-    def starting(self, *, old: bool = False) -> list[Observed]:
-        return super().starting(old=True)
-
-    def log(self) -> str:
-        said = self.engine.logs(self.name)
-        return said.output if said.ok else ""
 
     def settle(self, previous: Service | None) -> None:
         if previous and (image := self.engine.image_id(previous.image)):
@@ -110,8 +107,7 @@ class Compose(Containers):
             values = self.values | {
                 name: self._old_values[name] for name in names if name in self._old_values
             }
-            again = replace(previous, absent=frozenset([API_KEY]), rotates_logs=self.service.rotates_logs)
-            self._up(self._routed(again), values)
+            self._up(self._placed(replace(previous, absent=frozenset([API_KEY]))), values)
         elif self._took_over:
             if self.engine.inspect(self.replaced):
                 self.engine.remove(self.name)

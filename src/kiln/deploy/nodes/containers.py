@@ -46,6 +46,7 @@ class Containers(Node):
         self.name = service.name
         self.next, self.previous = f"{self.name}.next", f"{self.name}.previous"
         self.halted, self.replaced = self.name + HALTED, f"{self.name}.replaced"
+        self.on_trial = self.next  # the new server's name until it has answered
         self.client = self.engine.client
         self.proxy, self._has_proxy = container.Proxy(self.engine, self.name), False
         self._is_staged = False
@@ -113,8 +114,9 @@ class Containers(Node):
     def admit(self, seen: Observed) -> None:
         self.proxy.admit(self.service, seen)
 
-    def _routed(self, service: Service) -> Service:
-        """The service behind the proxy, on a port that no container has."""
+    def _placed(self, service: Service) -> Service:
+        """The service as this node runs it: behind the proxy, on a port that no container has."""
+        service = replace(service, rotates_logs=self.engine.logs_to_files())
         if service.site.no_proxy or not self._has_proxy:
             return service
         taken = {service.port}
@@ -132,7 +134,7 @@ class Containers(Node):
         image = self.engine.image_id(self.service.image)
         return [
             seen
-            for seen in self.engine.running()
+            for seen in self.engine.listed()
             if seen.name not in (self.name, self.next)
             and not seen.name.startswith(self.proxy.name)
             and (
@@ -225,8 +227,7 @@ class Containers(Node):
         return seen.name == self.next
 
     def stage(self, old: Observed | None) -> None:
-        self.service = replace(self.service, rotates_logs=self.engine.logs_to_files())
-        self.service = self._routed(self.service)
+        self.service = self._placed(self.service)
         if not (old and old.name == self.next):
             if old and old.running and self._can_start_early():
                 file = f"{spec.CACHE}/hold/{self.name}.{secrets.token_hex(8)}"
@@ -289,16 +290,16 @@ class Containers(Node):
         self._point_at_the_accepted()
 
     def starting(self, *, old: bool = False) -> list[Observed]:
-        if seen := self.engine.inspect(self.name if old else self.next):
+        if seen := self.engine.inspect(self.name if old else self.on_trial):
             return [seen]
         raise ServerFailure("its container has been removed")
 
     def log(self) -> str:
-        said = self.engine.logs(self.next)
+        said = self.engine.logs(self.on_trial)
         return said.output if said.ok else ""
 
-    def log_command(self, options: list[str]) -> list[str] | None:
-        return [*self.client.command, "logs", *options, seen.name] if (seen := self.serving()) else None
+    def log_words(self, options: list[str]) -> list[str] | None:
+        return ["logs", *options, seen.name] if (seen := self.serving()) else None
 
     def halt(self) -> None:
         """Under another name, which no reboot starts."""
@@ -335,10 +336,8 @@ class Containers(Node):
 
     def _hold_image(self, image_id: str) -> None:
         """Nothing here may keep the new server from getting its name."""
-        if image_id == self.engine.image_id(
-            self.service.image
-        ):  # new settings must not let go of the image before
-            return
+        if image_id == self.engine.image_id(self.service.image):
+            return  # new settings must not let go of the image before
         self.engine.remove(self.previous)
         options = ["--pull=never", "--network=none", "--read-only", "--cap-drop=ALL", "--no-healthcheck"]
         options += ["--restart=unless-stopped", "--stop-timeout=0", "--env=NVIDIA_VISIBLE_DEVICES=void"]
@@ -369,8 +368,7 @@ class Containers(Node):
         if exists := self.engine.inspect(self.name):
             self.engine.stop(self.name)  # it may still be finishing its requests, and would exit after that
         elif previous:  # it was started with --rm, or somebody has removed it
-            again = replace(previous, rotates_logs=self.service.rotates_logs)
-            self.engine.create(self._routed(again), self.values)
+            self.engine.create(self._placed(previous), self.values)
         if exists or previous:
             self._start_again()
         with suppress(KilnError):  # last, as the site does not need it. The next deploy tries again

@@ -5,7 +5,6 @@ import json
 import secrets
 import shlex
 from contextlib import suppress
-from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -47,7 +46,7 @@ class Kubernetes(Node):
         super().__init__(service)
         self._kubectl = Kubectl(service.site)
         self.client, self._proxy = self._kubectl.client, cluster.Proxy(self._kubectl, service)
-        self._offline = False
+        self._labels, self._offline = kubernetes.pod_labels(service), False
         self._before: Json | None = None  # the Deployment as the switch found it
         self._returning: int | None = None  # how many replicas are being brought back
         self._offered: dict[str, str] | None = None  # what the Secrets hold; None if kiln may not look
@@ -55,10 +54,13 @@ class Kubernetes(Node):
 
     @property
     def replicas(self) -> int:
-        return self._returning or int(kubernetes.objects(self.service)[0]["spec"].get("replicas", 1))
+        return self._returning or kubernetes.replicas(self.service)
 
     def lock_store(self) -> Store:
         return lock_stores.Lease(self.client, self.service.name)
+
+    def _deployment(self) -> Json | None:
+        return self._kubectl.get("deployment", self.service.name)
 
     def _replace(self, parts: Json) -> None:
         """Set these paths of the Deployment in one step. `apply` would keep what `kubectl edit` has added."""
@@ -69,9 +71,7 @@ class Kubernetes(Node):
 
     def _pods(self, *, leaving: bool = False) -> list[Json]:
         """Oldest first. An evicted pod stays beside its successor, and is left out."""
-        found = (self._kubectl.get("pods", _selector(kubernetes.pod_labels(self.service))) or {}).get(
-            "items", []
-        )
+        found = (self._kubectl.get("pods", _selector(self._labels)) or {}).get("items", [])
         live = [pod for pod in found if leaving or "deletionTimestamp" not in pod["metadata"]]
         live = [pod for pod in live if pod["status"].get("phase") not in ("Failed", "Succeeded")]
         return sorted(live, key=lambda pod: pod["metadata"]["creationTimestamp"])
@@ -81,16 +81,16 @@ class Kubernetes(Node):
         return [pods.observed(pod, deployment, entrance) for pod in found]
 
     def serving(self) -> Observed | None:
-        if (deployment := self._kubectl.get("deployment", self.service.name)) is None:
+        if (deployment := self._deployment()) is None:
             return None
         return self._observed(self._pods()[-1:] or [pods.unborn(deployment)], deployment)[0]
 
     def servers(self) -> list[Observed]:
-        deployment = self._kubectl.get("deployment", self.service.name)
+        deployment = self._deployment()
         return self._observed(list(filter(pods.has_begun, self._pods())), deployment) if deployment else []
 
     def _secret_references(self) -> list[tuple[str, str | None, str]]:
-        return pods.secret_references(kubernetes.objects(self.service)[0]["spec"]["template"]["spec"])
+        return pods.secret_references(kubernetes.pod_spec(self.service))
 
     def offered_values(self) -> dict[str, str]:
         found: dict[str, str] = {}
@@ -179,7 +179,7 @@ class Kubernetes(Node):
 
     def _small_pod(self, service: Service, args: list[str]) -> Json:
         """The server's own pod, less its GPUs and probes, running Python."""
-        pod: Json = deepcopy(kubernetes.objects(service)[0]["spec"]["template"]["spec"])
+        pod = kubernetes.pod_spec(service)
         kept = {
             key: value
             for key, value in pods.server(pod).items()
@@ -201,26 +201,14 @@ class Kubernetes(Node):
         pod["volumes"] = [volume for volume in pod["volumes"] if volume["name"] == "model"]
         pod["containers"][0]["volumeMounts"] = [{"name": "model", "mountPath": spec.MODEL, "readOnly": True}]
         pod["containers"][0]["imagePullPolicy"] = "Never" if self._offline else "IfNotPresent"
-        pod = merged(pod, {"restartPolicy": "Never", "affinity": self._beside(required=False)})
+        preferred = [{"weight": 100, "podAffinityTerm": self._beside()}]
+        affinity = {"podAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}}
+        pod = merged(pod, {"restartPolicy": "Never", "affinity": affinity})
         labels = kubernetes.pod_labels(self.service, "kiln-check")
-        self.client.must(
-            "delete",
-            "pods",
-            "--wait=false",
-            _selector(labels),
-            "--field-selector=status.phase!=Running,status.phase!=Pending",
-        )
+        finished = "--field-selector=status.phase!=Running,status.phase!=Pending"
+        self.client.must("delete", "pods", "--wait=false", _selector(labels), finished)
         try:
-            self._kubectl.apply(
-                [
-                    {
-                        "apiVersion": "v1",
-                        "kind": "Pod",
-                        "metadata": {"name": name, "labels": labels},
-                        "spec": pod,
-                    }
-                ]
-            )
+            self._kubectl.apply([kubernetes.resource("Pod", {"name": name, "labels": labels}, spec=pod)])
             for _ in polling(kubernetes.PULL_SECONDS + seconds if seconds else float("inf")):
                 made = self._kubectl.get("pod", name)
                 if made is None or made["status"].get("phase") in ("Succeeded", "Failed"):
@@ -234,58 +222,37 @@ class Kubernetes(Node):
         finally:
             self.client.call("delete", "pod", name, "--wait=false", "--ignore-not-found")
 
-    def _beside(self, *, required: bool) -> Json:
-        term = {
-            "labelSelector": {"matchLabels": kubernetes.pod_labels(self.service)},
-            "topologyKey": "kubernetes.io/hostname",
-        }
-        if required:
-            return {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
-        return {
-            "podAffinity": {
-                "preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": term}]
-            }
-        }
+    def _beside(self) -> Json:
+        """The term of an affinity for the server's node."""
+        return {"labelSelector": {"matchLabels": self._labels}, "topologyKey": "kubernetes.io/hostname"}
 
     def python_in(self, name: str, args: list[str], seconds: float | None) -> Finished:
-        return self.client.call(
-            "exec",
-            name,
-            f"--container={pods.CONTAINER}",
-            "--",
-            "python3",
-            *args,
-            timeout=seconds,
-            record=False,
-        )
+        words = ["exec", name, f"--container={pods.CONTAINER}", "--", "python3", *args]
+        return self.client.call(*words, timeout=seconds, record=False)
 
     def stage(self, old: Observed | None) -> None:
-        try:
-            self._stage()
-        except KilnError as error:
-            raise ServerFailure(str(error)) from None
-
-    def _stage(self) -> None:
         self.service = replace(self.service, priority_class=self._priority_class())
         objects = kubernetes.objects(self.service)
         self._kubectl.apply(objects, "--dry-run=server")
         # Pod Security only warns of a Deployment, and then refuses its pod when the old one has gone.
         template = objects[0]["spec"]["template"]
-        pod = {**template, "metadata": {**template["metadata"], "name": f"{self.service.name}-trial"}}
+        metadata = {**template["metadata"], "name": f"{self.service.name}-trial"}
         try:
-            self._kubectl.apply([{"apiVersion": "v1", "kind": "Pod", **pod}], "--dry-run=server")
+            self._kubectl.apply(
+                [kubernetes.resource("Pod", metadata, spec=template["spec"])], "--dry-run=server"
+            )
         except KilnError as failure:
             if "exceeded quota" not in str(failure):  # the old pod still counts against it
                 raise
         held = self.values if self._offered is None else self._offered
         if lost := {name: value for name, value in self.values.items() if value and not held.get(name)}:
-            secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": self.service.name}}
+            secret = kubernetes.resource("Secret", {"name": self.service.name}, stringData=lost)
             # On the server's side, or kubectl would copy the values into an annotation.
-            self._kubectl.apply([{**secret, "stringData": lost}], "--server-side", "--force-conflicts")
+            self._kubectl.apply([secret], "--server-side", "--force-conflicts")
 
     def _priority_class(self) -> str | None:
         """The site's own, or else kiln's. Freed GPUs go to the waiting pod of the highest priority."""
-        if named := kubernetes.objects(self.service)[0]["spec"]["template"]["spec"].get("priorityClassName"):
+        if named := kubernetes.pod_spec(self.service).get("priorityClassName"):
             return str(named)
         name: str = _PRIORITY_CLASS["metadata"]["name"]
         said = self.client.feed(json.dumps(_PRIORITY_CLASS), "create", "--filename=-")
@@ -298,9 +265,9 @@ class Kubernetes(Node):
         return None
 
     def switch(self) -> None:
-        if self._before is None and (found := self._kubectl.get("deployment", self.service.name)):
+        if self._before is None and (found := self._deployment()):
             gitops.pause(self.client, found)
-            self._before = self._kubectl.get("deployment", self.service.name)
+            self._before = self._deployment()
         self._roll(self.service)
 
     def _roll(self, service: Service) -> None:
@@ -315,7 +282,7 @@ class Kubernetes(Node):
         return [pod for pod in self._pods() if pods.is_from(pod, deployment["spec"]["template"])]
 
     def starting(self, *, old: bool = False) -> list[Observed]:
-        deployment = self._kubectl.get("deployment", self.service.name)
+        deployment = self._deployment()
         if deployment is None:
             raise ServerFailure("its Deployment has been deleted")
         status = deployment.get("status", {})
@@ -330,7 +297,7 @@ class Kubernetes(Node):
         return self._observed(list(filter(pods.has_begun, arrivals)), deployment)
 
     def log(self) -> str:
-        deployment = self._kubectl.get("deployment", self.service.name)
+        deployment = self._deployment()
         arrivals = self._arrivals(deployment) if deployment else []
         if not arrivals:
             return ""
@@ -346,17 +313,17 @@ class Kubernetes(Node):
                 return max(logs, key=len)
         return ""
 
-    def log_command(self, options: list[str]) -> list[str] | None:
+    def log_words(self, options: list[str]) -> list[str] | None:
         if not (count := len(self._pods(leaving=True))):
             return None
         # With a selector, kubectl would print only the last ten lines.
-        which = [_selector(kubernetes.pod_labels(self.service)), f"--container={pods.CONTAINER}", "--tail=-1"]
+        which = [_selector(self._labels), f"--container={pods.CONTAINER}", "--tail=-1"]
         # Or one replica that has no such log would keep the others' from being printed.
         several = ["--prefix", "--ignore-errors", f"--max-log-requests={count}"] if count > 1 else []
-        return [*self.client.command, "logs", *which, *several, *options]
+        return ["logs", *which, *several, *options]
 
     def halt(self) -> None:
-        if deployment := self._kubectl.get("deployment", self.service.name):
+        if deployment := self._deployment():
             gitops.pause(self.client, deployment)
         self._replace({"/spec/replicas": 0})
         self._proxy.remove()
@@ -375,17 +342,10 @@ class Kubernetes(Node):
         pod = self._small_pod(
             replace(previous, site=self.service.site), ["-c", "import signal; signal.pause()"]
         )
-        pod = merged({**pod, "volumes": []}, {"affinity": self._beside(required=True)})
-        labels = kubernetes.pod_labels(self.service, "kiln-previous")
-        wanted = {
-            "replicas": 1,
-            "selector": {"matchLabels": labels},
-            "template": {"metadata": {"labels": labels}, "spec": pod},
-        }
-        metadata = {"name": f"{self.service.name}-previous-image", "labels": labels}
-        self._kubectl.apply(
-            [{"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": wanted}]
-        )
+        affinity = {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [self._beside()]}}
+        pod = merged({**pod, "volumes": []}, {"affinity": affinity})
+        metadata = {"labels": kubernetes.pod_labels(self.service, "kiln-previous")}
+        self._kubectl.apply([kubernetes.one_pod(f"{self.service.name}-previous-image", metadata, pod)])
 
     def bring_back(self, previous: Service | None) -> bool:
         before = self._before
@@ -401,7 +361,7 @@ class Kubernetes(Node):
             self._roll(
                 replace(previous, absent=self.service.absent, priority_class=self.service.priority_class)
             )
-            self._returning = kubernetes.objects(previous)[0]["spec"].get("replicas", 1)
-        elif self._kubectl.get("deployment", self.service.name):  # it may be answering, and with no key
+            self._returning = kubernetes.replicas(previous)
+        elif self._deployment():  # it may be answering, and with no key
             self._replace({"/spec/replicas": 0})
         return self._returning is not None

@@ -35,10 +35,10 @@ class Proxy:
     @property
     def _is_wanted(self) -> bool:
         """Replicas stand in for each other. A patch that adds ports or containers has a way in of its own."""
-        deployment, entrance = kubernetes.objects(self._service)
+        entrance = kubernetes.objects(self._service)[1]
         return (
             not self._service.site.no_proxy
-            and deployment["spec"].get("replicas", 1) == 1
+            and kubernetes.replicas(self._service) == 1
             and [port.get("targetPort") for port in entrance["spec"]["ports"]] == ["http"]
             and entrance["spec"].get("selector") == kubernetes.pod_labels(self._service)
         )
@@ -121,13 +121,7 @@ class Proxy:
         return status.get("observedGeneration") == found["metadata"].get("generation") and counts == [1, 1, 1]
 
     def _object(self, kind: str, name: str, **rest: object) -> Json:
-        version = "apps/v1" if kind == "Deployment" else "v1"
-        return {
-            "apiVersion": version,
-            "kind": kind,
-            "metadata": {"name": name, "labels": self._labels},
-            **rest,
-        }
+        return kubernetes.resource(kind, {"name": name, "labels": self._labels}, **rest)
 
     def _deployment(self, seen: Observed, mark: str) -> Json:
         listens: Json = {"tcpSocket": {"port": "http"}}
@@ -151,7 +145,7 @@ class Proxy:
             "readinessProbe": listens,
             "securityContext": kubernetes.CONFINED,
         }
-        server = kubernetes.objects(self._service)[0]["spec"]["template"]["spec"]
+        server = kubernetes.pod_spec(self._service)
         user = {} if self._service.site.any_user else dict.fromkeys(("runAsUser", "runAsGroup"), _USER)
         pod = {
             **{key: server[key] for key in _PLACEMENT if key in server},
@@ -164,12 +158,8 @@ class Proxy:
             "terminationGracePeriodSeconds": self._service.stop_seconds,
             "automountServiceAccountToken": False,
         }
-        template = {
-            "metadata": {"labels": self._labels, "annotations": {spec.PROXY_LABEL: mark}},
-            "spec": pod,
-        }
-        wanted = {"replicas": 1, "selector": {"matchLabels": self._labels}, "template": template}
-        return self._object("Deployment", self.name, spec=wanted)
+        metadata = {"labels": self._labels, "annotations": {spec.PROXY_LABEL: mark}}
+        return kubernetes.one_pod(self.name, metadata, pod)
 
     def remove(self) -> None:
         if self._kubectl.get("service", self._inner):

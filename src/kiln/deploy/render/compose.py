@@ -3,7 +3,7 @@
 from kiln.deploy.render import spec
 from kiln.deploy.render.patch import merged
 from kiln.deploy.render.spec import Service
-from kiln.deploy.render.yaml import dump, literal
+from kiln.deploy.render.yaml import literal
 from kiln.formats.schema import Json
 from kiln.formats.secrets import API_KEY
 
@@ -17,10 +17,6 @@ def _mount(source: str, target: str) -> Json:
             "bind": {"create_host_path": False},
         }
     return {"type": "volume", "source": source, "target": target}
-
-
-def compose_file(service: Service) -> str:
-    return dump(project(service))
 
 
 def project(service: Service) -> Json:

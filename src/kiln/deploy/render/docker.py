@@ -96,11 +96,7 @@ def job_words(service: Service, runtime: str, program: str, options: Sequence[st
     return ["--rm", *options, *access, *limits(service), "--entrypoint", program, service.image_name]
 
 
-def docker_argv(service: Service, runtime: str = "docker") -> list[str]:
-    return [*client(runtime, service.site.host), "run", "--detach", *container_words(service, runtime)]
-
-
-def docker_command(service: Service, runtime: str = "docker") -> str:
+def command(service: Service, runtime: str) -> str:
     lines = [[*client(runtime, service.site.host), "run", "--detach"], *_lines(service, runtime)]
     is_guarded = service.demands_key and not service.site.options("--env-file")
     guard = f'export {API_KEY}="{spec.REQUIRED_KEY}" &&\n' if is_guarded else ""

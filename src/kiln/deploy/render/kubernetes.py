@@ -3,7 +3,7 @@
 from kiln.deploy.render import spec
 from kiln.deploy.render.patch import merged
 from kiln.deploy.render.spec import Service
-from kiln.deploy.render.yaml import dump, literal
+from kiln.deploy.render.yaml import literal
 from kiln.errors import UsageError
 from kiln.formats.schema import Json
 from kiln.formats.secrets import API_KEY
@@ -84,7 +84,7 @@ def _container(service: Service) -> Json:
     return container
 
 
-def _pod(service: Service, pull_secret: str | None) -> Json:
+def _pod(service: Service) -> Json:
     model = _volume(service.model_volume)
     if claim := model.get("persistentVolumeClaim"):
         claim["readOnly"] = True  # or fsGroup would change the owner of every weight file
@@ -103,8 +103,8 @@ def _pod(service: Service, pull_secret: str | None) -> Json:
         "enableServiceLinks": False,
     }
     site = service.site
-    if secret := pull_secret or site.pull_secret:
-        pod["imagePullSecrets"] = [{"name": secret}]
+    if site.pull_secret:
+        pod["imagePullSecrets"] = [{"name": site.pull_secret}]
     if site.runtime_class:
         pod["runtimeClassName"] = site.runtime_class
     if service.priority_class:
@@ -126,7 +126,23 @@ def pod_labels(service: Service, role: str = "vllm") -> dict[str, str]:
     return {"app.kubernetes.io/name": role, "app.kubernetes.io/instance": service.name}
 
 
-def objects(service: Service, pull_secret: str | None = None) -> list[Json]:
+def resource(kind: str, metadata: Json, **rest: object) -> Json:
+    return {
+        "apiVersion": "apps/v1" if kind == "Deployment" else "v1",
+        "kind": kind,
+        "metadata": metadata,
+        **rest,
+    }
+
+
+def one_pod(name: str, metadata: Json, pod: Json) -> Json:
+    """A Deployment of one replica. `metadata` is the pod's."""
+    labels, template = metadata["labels"], {"metadata": metadata, "spec": pod}
+    wanted = {"replicas": 1, "selector": {"matchLabels": labels}, "template": template}
+    return resource("Deployment", {"name": name, "labels": labels}, spec=wanted)
+
+
+def objects(service: Service) -> list[Json]:
     """The Deployment and the Service."""
     selector, namespace, patch = pod_labels(service), service.site.namespace, service.site.patch or {}
     metadata = {"name": service.name, **({"namespace": namespace} if namespace else {}), "labels": selector}
@@ -139,31 +155,22 @@ def objects(service: Service, pull_secret: str | None = None) -> list[Json]:
         "prometheus.io/port": str(service.container_port),
         "prometheus.io/scheme": "https" if service.tls else "http",
     }
-    deployment: Json = {
-        "apiVersion": "apps/v1",
-        "kind": "Deployment",
-        "metadata": {**metadata, "annotations": service.all_labels},
-        "spec": {
-            "replicas": service.site.replicas or 1,
-            # There are no spare GPUs, so one pod stops first. Its successor is queued for them meanwhile.
-            "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}},
-            # The time in which `kiln deploy` can refuse a pod, before the next one is stopped.
-            "minReadySeconds": _PROBE_SECONDS,
-            "progressDeadlineSeconds": service.stop_seconds + PULL_SECONDS + service.load_seconds,
-            "selector": {"matchLabels": selector},
-            "template": {
-                "metadata": {"labels": selector, "annotations": weights | scraping},
-                "spec": _pod(service, pull_secret),
-            },
+    wanted = {
+        "replicas": service.site.replicas or 1,
+        # There are no spare GPUs, so one pod stops first. Its successor is queued for them meanwhile.
+        "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}},
+        # The time in which `kiln deploy` can refuse a pod, before the next one is stopped.
+        "minReadySeconds": _PROBE_SECONDS,
+        "progressDeadlineSeconds": service.stop_seconds + PULL_SECONDS + service.load_seconds,
+        "selector": {"matchLabels": selector},
+        "template": {
+            "metadata": {"labels": selector, "annotations": weights | scraping},
+            "spec": _pod(service),
         },
     }
     ports = [{"name": "http", "port": service.port, "targetPort": "http"}]
-    entrance: Json = {
-        "apiVersion": "v1",
-        "kind": "Service",
-        "metadata": metadata,
-        "spec": {"selector": selector, "ports": ports},
-    }
+    deployment = resource("Deployment", {**metadata, "annotations": service.all_labels}, spec=wanted)
+    entrance = resource("Service", metadata, spec={"selector": selector, "ports": ports})
     deployment, entrance = (merged(item, patch.get(item["kind"], {})) for item in (deployment, entrance))
     strategy = (deployment.get("spec") or {}).get("strategy") or {}
     if strategy.get("type") == "Recreate":  # a patch's choice, beside which the API server takes no other
@@ -175,6 +182,16 @@ def objects(service: Service, pull_secret: str | None = None) -> list[Json]:
     return [deployment, entrance]
 
 
+def pod_spec(service: Service) -> Json:
+    """The server's pod, with the site's patch."""
+    pod: Json = objects(service)[0]["spec"]["template"]["spec"]
+    return pod
+
+
+def replicas(service: Service) -> int:
+    return int(objects(service)[0]["spec"].get("replicas", 1))
+
+
 def _require_lists(document: Json, *paths: str) -> None:
     """The API server judges the rest of a patch, but kiln itself reads these."""
     for path in paths:
@@ -183,7 +200,3 @@ def _require_lists(document: Json, *paths: str) -> None:
             found = found.get(key) if isinstance(found, dict) else None
         if not (isinstance(found, list) and all(isinstance(item, dict) and "name" in item for item in found)):
             raise UsageError(f"--patch must leave {path} a list of objects that each have a name")
-
-
-def kubernetes_manifest(service: Service, pull_secret: str | None = None) -> str:
-    return dump(*objects(service, pull_secret))

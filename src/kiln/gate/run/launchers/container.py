@@ -78,7 +78,7 @@ class Container(Launcher):
                 "deploy that first (`kiln deploy`), or name the right one in server.container"
             )
         elif not seen:
-            for other in engine.running():
+            for other in engine.listed():
                 if other.image_id == pinned_id and other.name not in (self._trial, self._client):
                     raise KilnError(
                         f"the pinned release runs as {other.name}, not {name}; "
