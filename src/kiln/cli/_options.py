@@ -55,6 +55,10 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
     add_json(parser)
 
 
+def add_public_key(parser: argparse._ActionsContainer, flag: str, words: str) -> None:
+    parser.add_argument(flag, action=Once, type=Path, metavar="PUBLIC_KEY", help=words)
+
+
 def add_authorship(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-m", "--reason", default="", metavar="TEXT", help="why, for the ledger")
     parser.add_argument(

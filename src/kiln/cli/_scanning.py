@@ -27,13 +27,8 @@ def add_database(parser: argparse.ArgumentParser) -> None:
 
 
 def add_key(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--key",
-        action=_options.Once,
-        type=Path,
-        metavar="PUBLIC_KEY",
-        help="count only the verdicts that this cosign key signed (default: the channel's signer, or any)",
-    )
+    words = "count only the verdicts that this cosign key signed (default: the channel's signer, or any)"
+    _options.add_public_key(parser, "--key", words)
 
 
 def key(args: argparse.Namespace, *images: Image) -> str | None:

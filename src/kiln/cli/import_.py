@@ -23,13 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "repository", nargs="?", metavar="REPO", help="HOST/NAME; add :TAG to set a tag of your own too"
     )
-    parser.add_argument(
-        "--key",
-        action=_options.Once,
-        type=Path,
-        metavar="PUBLIC_KEY",
-        help="demand a signature by this cosign key",
-    )
+    _options.add_public_key(parser, "--key", "demand a signature by this cosign key")
     parser.add_argument(
         "--max-size",
         type=int,

@@ -7,15 +7,15 @@ The gates and the hardware say whether the evidence that comes with `pin --from`
 
 import argparse
 import re
-from dataclasses import asdict, replace
-from pathlib import Path
+from dataclasses import asdict
 
 from kiln.cli import _options
 from kiln.cli._show import demands
 from kiln.deploy.pinning import pinning
 from kiln.errors import UsageError
+from kiln.formats.schema import Json
 from kiln.release.ledger import ledger_file
-from kiln.release.ledger.entries import SEVERITIES, Policy
+from kiln.release.ledger.entries import SEVERITIES
 from kiln.release.signing.keys import fingerprint, read_public_key
 from kiln.system.progress import say
 
@@ -25,13 +25,7 @@ GROUP = "release"
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("channel", metavar="CHANNEL")
     signer = parser.add_mutually_exclusive_group()
-    signer.add_argument(
-        "--signer",
-        action=_options.Once,
-        type=Path,
-        metavar="PUBLIC_KEY",
-        help="demand a signature by this cosign key",
-    )
+    _options.add_public_key(signer, "--signer", "demand a signature by this cosign key")
     signer.add_argument("--no-signer", action="store_true", help="demand no signature")
     parser.add_argument(
         "--gates", action=_options.Once, metavar="NAME,...", help="the gates to demand, or `default`"
@@ -65,33 +59,30 @@ def _gates(text: str) -> tuple[str, ...] | None:
     return tuple(name for name in GATES if name in names)
 
 
+def _demands(args: argparse.Namespace) -> Json:
+    """Those that the command line changes. None is each one's default."""
+    found: Json = {}
+    if args.hardware is not None:
+        if not re.fullmatch(r"any|default|\d+ x [!-~][ -~]*", args.hardware):
+            raise UsageError(
+                "--hardware takes GPUs as `kiln status` shows them, as in '4 x NVIDIA H200', or `any`"
+            )
+        found["hardware"] = None if args.hardware == "default" else args.hardware
+    if args.signer or args.no_signer:
+        found["signer"] = read_public_key(args.signer) if args.signer else None
+    if args.gates is not None:
+        found["gates"] = _gates(args.gates)
+    if args.refuse_new:
+        found["severity"] = None if args.refuse_new == "nothing" else args.refuse_new
+    return found
+
+
 def run(args: argparse.Namespace) -> int:
-    if args.hardware is not None and not re.fullmatch(r"any|default|\d+ x [!-~][ -~]*", args.hardware):
-        raise UsageError(
-            "--hardware takes GPUs as `kiln status` shows them, as in '4 x NVIDIA H200', or `any`"
-        )
-    key = read_public_key(args.signer) if args.signer else None
-    gates = None if args.gates is None else _gates(args.gates)
-
-    def change(policy: Policy) -> Policy:
-        policy = replace(policy, signer=key) if key or args.no_signer else policy
-        if args.hardware is not None:
-            policy = replace(policy, hardware=None if args.hardware == "default" else args.hardware)
-        if args.refuse_new:
-            policy = replace(policy, severity=None if args.refuse_new == "nothing" else args.refuse_new)
-        return policy if args.gates is None else replace(policy, gates=gates)
-
-    if key or args.no_signer or args.gates is not None or args.hardware is not None or args.refuse_new:
-        channel = pinning.set_policy(
-            args.ledger,
-            args.channel,
-            change,
-            reason=args.reason,
-            by=args.by,
-            names_signer=bool(key or args.no_signer),
-        )
+    if given := _demands(args):
+        channel = pinning.set_policy(args.ledger, args.channel, given, reason=args.reason, by=args.by)
     else:
         channel = ledger_file.read(args.ledger).channel(args.channel)
+    key = given.get("signer")
     for entry in (channel.current, channel.back(1)):
         if key and entry and entry.signer != fingerprint(key):
             say(f"a rollback to {entry.image} now needs this key's signature; `kiln push --sign` adds one")

@@ -52,8 +52,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     _options.add_reading(parser)
 
 
+def _states_a_verdict(args: argparse.Namespace) -> bool:
+    return any((args.id, args.package, args.status, args.justification, args.reason, args.by))
+
+
 def _check(args: argparse.Namespace) -> None:
-    if args.origin and any((args.id, args.package, args.status, args.justification, args.reason, args.by)):
+    if args.origin and _states_a_verdict(args):
         raise UsageError("--from takes the verdicts as they are, and no advisory or status of its own")
     if not args.origin and not (args.id and args.package and args.status and args.reason.strip()):
         raise UsageError("a verdict needs an ADVISORY, --package, --status and -m")
@@ -82,20 +86,10 @@ def _record(args: argparse.Namespace, image: Image) -> list[Verdict]:
 
 
 def run(args: argparse.Namespace) -> int:
-    given = (
-        args.id,
-        args.package,
-        args.status,
-        args.justification,
-        args.reason,
-        args.by,
-        args.origin,
-        args.sign,
-    )
-    if any(given):
+    if records := _states_a_verdict(args) or args.origin or args.sign:
         _check(args)
     image = refs.resolve(args.ref, ledger=args.ledger, plain_http=args.plain_http)
-    if not any(given):
+    if not records:
         if not (held := verdicts.read(image, _scanning.key(args, image))):
             raise KilnError(f"{image.name} has no verdicts; `kiln vex --help` says how to record one")
         _options.print_json(openvex.document(image.digest, held))

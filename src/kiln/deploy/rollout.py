@@ -133,11 +133,7 @@ class Rollout:
         node.fetch_proxy(offline=options.offline, is_urgent=options.is_rollback)
         if unstored := [key for key, value in options.flags.items() if value != getattr(channel.site, key)]:
             note(f"{', '.join(map(site.flag, unstored))}: for this run only; `kiln site` stores settings")
-        stranger = (
-            next((seen for seen in node.strangers() if seen.name == options.replace), None)
-            if options.replace
-            else None
-        )
+        stranger = _stranger(node, options.replace)
         old = node.serving()
         self._require_fresh(channel, state, old)
         goes_back = options.is_rollback or (entry.action == "rollback" and not channel.is_deployed)
@@ -195,6 +191,10 @@ def _identities(channel: Channel) -> list[str]:
     return [entry.identity for entry in channel.releases]
 
 
+def _stranger(node: Node, name: str | None) -> Observed | None:
+    return next((seen for seen in node.strangers() if seen.name == name), None) if name else None
+
+
 def _doubt_the_revision(old: Observed, service: render.Service) -> None:
     before = old.labels.get("kiln.model-revision")
     if before not in (None, service.launch.revision):
@@ -206,8 +206,7 @@ def _doubt_the_revision(old: Observed, service: render.Service) -> None:
 
 def _require_same_place(channel: Channel, node: Node, replace: str | None) -> None:
     """A default must not move a server that was started with other settings."""
-    old = next((seen for seen in node.strangers() if seen.name == replace), None) if replace else None
-    old = old or node.serving()
+    old = _stranger(node, replace) or node.serving()
     if old is None:
         return
     service, chosen = node.service, node.service.site.to_json()

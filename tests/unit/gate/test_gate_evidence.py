@@ -18,7 +18,6 @@ from kiln.gate.plan import plan_file as plans
 from kiln.gate.report import page as reports
 from kiln.gate.side import Side
 from kiln.release.ledger import ledger_file
-from kiln.release.ledger.entries import Policy
 from tests.support import ledgers
 from tests.support.commands import attempt, refused, report
 
@@ -51,7 +50,7 @@ class Desk:
         self.demand("command")
 
     def demand(self, *gates):
-        pinning.set_policy(self.path, "prod", lambda _: Policy(gates=gates or None), by="test")
+        pinning.set_policy(self.path, "prod", {"gates": gates or None}, by="test")
 
     def run(self, status=0, log="", **changes):
         evidence = evidences.begin(self.root, facts(**changes))

@@ -12,15 +12,7 @@ from kiln.formats.schema import Json
 from kiln.release.ledger import ledger_file, profile, site
 from kiln.release.ledger.admission import admit, keep_pinned, require_same_signer
 from kiln.release.ledger.channel import Channel
-from kiln.release.ledger.entries import (
-    Entry,
-    Policy,
-    PolicyEntry,
-    SiteEntry,
-    WeightsEntry,
-    author,
-    now,
-)
+from kiln.release.ledger.entries import Entry, PolicyEntry, SiteEntry, WeightsEntry, author, now
 from kiln.release.oci import site_bundles
 from kiln.release.oci.bundle import Bundle
 from kiln.release.oci.image import Image
@@ -152,21 +144,14 @@ def _describe(image: Image, source: Reference | Path, launch: Launch) -> Entry:
     return replace(entry, bundle={"file": str(source.absolute()), "config": image.manifest.config.digest})
 
 
-def set_policy(
-    path: Path,
-    name: str,
-    change: Callable[[Policy], Policy],
-    *,
-    reason: str = "",
-    by: str | None = None,
-    names_signer: bool = False,
-) -> Channel:
+def set_policy(path: Path, name: str, demands: Json, *, reason: str = "", by: str | None = None) -> Channel:
+    """Store these fields of its `Policy`, and keep the others."""
     by = by or author()
     with ledger_file.updating(path) as book:
         channel = book.get(name)
-        policy = change(channel.policy)
+        policy = replace(channel.policy, **demands)
         changes = [key for key, value in vars(policy).items() if value != getattr(channel.policy, key)]
-        if names_signer and channel.policy_in_doubt and "signer" not in changes:
+        if "signer" in demands and channel.policy_in_doubt and "signer" not in changes:
             changes.append("signer")
         if changes and not channel.history:
             note(f"{name} is a new channel in {path}")

@@ -152,6 +152,11 @@ class _Line(_Ordered):
     by: str
     reason: str
 
+    def to_json(self) -> Json:
+        """Those of its fields that a line of its action must have."""
+        values = vars(self)
+        return {key: values[key] for key in _KEYS[values["action"]][0] if key in values}
+
 
 @dataclass(frozen=True)
 class PolicyEntry(_Line):
@@ -162,7 +167,7 @@ class PolicyEntry(_Line):
 
     def to_json(self) -> Json:
         gates = None if self.policy.gates is None else list(self.policy.gates)
-        line = {**{key: getattr(self, key) for key in _COMMON}, "gates": gates, "signer": self.policy.signer}
+        line = {**super().to_json(), "gates": gates, "signer": self.policy.signer}
         line |= {"hardware": self.policy.hardware} if self.policy.hardware else {}
         line |= {"severity": self.policy.severity} if self.policy.severity else {}
         return line if self.changes is None else {**line, "changes": list(self.changes)}
@@ -185,16 +190,13 @@ class GateEntry(_Line):
     def to_json(self) -> Json:
         extras = {key: getattr(self, key) for key in _GATE_SINCE_3}
         extras["launch"] = self.launch.to_json() if self.launch else None
-        return {key: getattr(self, key) for key in _GATE} | {k: v for k, v in extras.items() if v}
+        return super().to_json() | {key: value for key, value in extras.items() if value}
 
 
 @dataclass(frozen=True)
 class SiteEntry(_Line):
     settings: Json  # only those that change. None unsets one
     action: str = "site"
-
-    def to_json(self) -> Json:
-        return {key: getattr(self, key) for key in _SITE}
 
 
 @dataclass(frozen=True)
@@ -205,8 +207,7 @@ class WeightsEntry(_Line):
     action: str = "weights"
 
     def to_json(self) -> Json:
-        common = {key: getattr(self, key) for key in _COMMON}
-        return {**common, "digest": self.listing.digest, "files": self.listing.files}
+        return {**super().to_json(), "digest": self.listing.digest, "files": self.listing.files}
 
 
 @dataclass(frozen=True)
@@ -217,16 +218,10 @@ class DeployEntry(_Line):
     site: Json  # the stored settings and the command's flags together
     action: str = "deploy"
 
-    def to_json(self) -> Json:
-        return {key: getattr(self, key) for key in _DEPLOY}
-
 
 @dataclass(frozen=True)
 class StopEntry(_Line):
     action: str = "stop"
-
-    def to_json(self) -> Json:
-        return {key: getattr(self, key) for key in _COMMON}
 
 
 AnyEntry = Entry | PolicyEntry | GateEntry | SiteEntry | WeightsEntry | DeployEntry | StopEntry

@@ -6,13 +6,12 @@ from pathlib import Path
 
 from kiln.errors import KilnError
 from kiln.formats.oci import Descriptor, Manifest
-from kiln.release.oci import bundle
+from kiln.release.oci import bundle, transfer
 from kiln.release.oci.bundle import Bundle
 from kiln.release.oci.image import Image
 from kiln.release.oci.names import attestation_tag, signature_tag
 from kiln.release.oci.registry import Registry
 from kiln.release.oci.store import Chunks, Store
-from kiln.release.oci.upload import upload
 from kiln.release.signing import signed_lists
 from kiln.system import locks
 
@@ -72,13 +71,8 @@ def require_writable(image: Image) -> None:
 
 def attach(image: Image, item: Descriptor, data: bytes) -> None:
     require_writable(image)
-    if isinstance(registry := image.store, Registry):
-
-        def send(manifest: Manifest, tag: str, made: dict[str, bytes]) -> None:
-            upload(image, [manifest], registry, tag, {**config, **made, item.digest: data})
-
-        arriving, config = signed_lists.listing([item])
-        signed_lists.add(registry, attestation_tag(image.digest), arriving, send)
+    if isinstance(image.store, Registry):
+        transfer.add_items(image, {item: data}, image.store, attestation_tag(image.digest))
         return
     with _locked(path := Path(image.store.name)):
         source = Bundle(path)

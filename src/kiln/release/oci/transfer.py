@@ -10,7 +10,7 @@ import time
 from collections.abc import Mapping
 
 from kiln.errors import KilnError
-from kiln.formats.oci import Manifest
+from kiln.formats.oci import Descriptor, Manifest
 from kiln.release.ledger.admission import keep
 from kiln.release.oci import attachments
 from kiln.release.oci.crane import DeniedError, SilentError, UnreachableError
@@ -153,14 +153,14 @@ def _refer(image: Image, copy: Image, registry: Registry) -> None:
 def _sign(image: Image, copy: Image, registry: Registry, signer: cosign.Signer) -> None:
     """A key vouches only for the files that its holder has, and not for another build's."""
     ours = {name: blob for name, blob in image.attachments.items() if copy.attachments.get(name) == blob}
-    for items, tag in (
-        (signatures.signed(copy, ours, signer), signature_tag(image.digest)),
-        (attestations.signed(copy, ours, signer), attestation_tag(image.digest)),
-    ):
-        new = dict(items)
-        manifest, config = signed_lists.listing(list(new))
-        blobs = {item.digest: data for item, data in new.items()}
-        _add_signed(image, manifest, blobs | config, registry, tag)
+    add_items(image, dict(signatures.signed(copy, ours, signer)), registry, signature_tag(image.digest))
+    add_items(image, dict(attestations.signed(copy, ours, signer)), registry, attestation_tag(image.digest))
+
+
+def add_items(image: Image, items: Mapping[Descriptor, bytes], registry: Registry, tag: str) -> None:
+    """Add new signatures or attestations to the list under `tag`."""
+    manifest, config = signed_lists.listing(list(items))
+    _add_signed(image, manifest, {item.digest: data for item, data in items.items()} | config, registry, tag)
 
 
 def _add_signed(
