@@ -23,7 +23,7 @@ from decode.options import positive, servers_of
 from decode.server import BenchmarkError
 
 from kiln.errors import KilnError
-from kiln.gate.measure.agent_loop.workload import TOKEN_IDS
+from kiln.gate.measure.agent_loop import TOKEN_IDS
 from kiln.system import files
 
 

@@ -2,7 +2,7 @@
 
 import functools
 
-from kiln.gate.measure.agent_loop.stream import COMPLETIONS
+from kiln.gate.measure.api import COMPLETIONS
 from kiln.gate.measure.traces.history import WORD, WORDS, Part, Reply, chat
 from kiln.gate.measure.traces.player import Form
 

@@ -4,6 +4,8 @@ import pytest
 
 from kiln.formats import server_log
 from kiln.gate.measure import agent_loop
+from kiln.gate.measure.api import Api
+from kiln.gate.plan import plan_file
 from kiln_vllm import facts
 from kiln_vllm.selftest import answers, numbers
 from kiln_vllm.selftest.reference import Reference
@@ -60,8 +62,10 @@ def test_a_result_in_a_graph_among_decoding_requests_gives_the_whole_prompts_log
 
 def test_the_agent_loop_runs_no_compiler(server):
     # Four ranks on one GPU would take minutes over the benchmark's histories.
-    workload = agent_loop.Workload(turns=2, min_history=2000, max_history=9000, output_tokens=24)
-    for play in (agent_loop.fill, agent_loop.run):
-        assert agent_loop.summary(play(server.url, "glm", workload, timeout_s=600))["errors"] == []
+    loop = {"turns": 2, "history_tokens": [2000, 9000], "output_tokens": 24}
+    plan = plan_file.from_table({"agent-loop": loop}, "plan")
+    for script in agent_loop.scripts(plan):
+        played = agent_loop.play(Api(server.url, 600), "glm", plan.fixed_work, script, "loop")
+        assert [call for call in played["calls"] if call["error"]] == []
     assert server_log.COMPILING not in server.log()
     assert server_log.faults(server.log()) == []

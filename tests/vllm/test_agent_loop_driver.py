@@ -1,7 +1,6 @@
 """The agent loop and the traces against vLLM's real HTTP application, on loopback."""
 
 import asyncio
-import dataclasses
 import importlib
 import socket
 import threading
@@ -22,9 +21,8 @@ from kiln.gate.measure.traces.player import Player
 from kiln.gate.plan import plan_file
 from kiln.gate.run.steps import Step
 
-WORKLOAD = agent_loop.Workload(
-    agents=3, turns=2, min_history=100, max_history=300, min_result=5, max_result=50, output_tokens=12
-)
+LOOP = {"agents": 3, "turns": 2, "history_tokens": [100, 300], "result_tokens": [5, 50], "output_tokens": 12}
+PLAN = plan_file.from_table({"agent-loop": LOOP}, "plan")
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +43,7 @@ def engine(server, monkeypatch):
     monkeypatch.setattr(engine, "script", "one more word " * 50)
     monkeypatch.setattr(engine, "prompts", [], raising=False)
     monkeypatch.setattr(engine, "after_first", lambda: asyncio.sleep(0), raising=False)
-    monkeypatch.setattr("kiln.gate.measure.agent_loop.workload.TOKEN_IDS", range(10, 200))
+    monkeypatch.setattr("kiln.gate.measure.agent_loop.TOKEN_IDS", range(10, 200))
 
     async def recording(prompt, *args, **kwargs):
         engine.prompts.append(prompt)
@@ -59,16 +57,17 @@ def engine(server, monkeypatch):
     return engine
 
 
+def play(url, script, model="glm", timeout_s=300):
+    return agent_loop.play(Api(url, timeout_s), model, PLAN.fixed_work, script, "run-1")["calls"]
+
+
 def test_each_turn_extends_what_was_cached(url, engine):
-    filled = agent_loop.fill(url, "glm", WORKLOAD, timeout_s=300, cache_salt="run-1")
-    run = agent_loop.run(url, "glm", WORKLOAD, timeout_s=300, cache_salt="run-1")
-    assert [call["prompt_tokens"] for call in filled["calls"]] == [100, 200, 300]
-    figures = agent_loop.summary(run)
-    assert (figures["errors"], figures["output_tokens"]) == ([], 6 * 12)
-    expected = []
-    for agent in WORKLOAD.script():
-        first, second = (turn.result for turn in agent.turns)
-        expected += [agent.history, agent.history + first, agent.history + first + second]
+    histories, turns = agent_loop.scripts(PLAN)
+    assert [call["prompt_tokens"] for call in play(url, histories)] == [100, 200, 300]
+    calls = play(url, turns)
+    assert [call["error"] for call in calls] == [None] * 6
+    assert sum(call["output_tokens"] for call in calls) == 6 * 12
+    expected = [prompt for agent in histories + turns for prompt, _ in agent]
     assert sorted(prompt["prompt_token_ids"] for prompt in engine.prompts) == sorted(expected)
     assert {prompt["cache_salt"] for prompt in engine.prompts} == {"run-1"}
     sampling = engine.sampling_params
@@ -77,13 +76,12 @@ def test_each_turn_extends_what_was_cached(url, engine):
 
 def test_a_pause_in_a_reply_is_a_stall(url, engine):
     engine.after_first = lambda: asyncio.sleep(2)
-    one = dataclasses.replace(WORKLOAD, agents=1, turns=1)
-    [call] = agent_loop.run(url, "glm", one, timeout_s=300)["calls"]
+    [call] = play(url, [[([10, 11], 12)]])
     assert call["first_token_s"] + call["longest_gap_s"] >= 2
 
 
 def errors(url, model="glm", timeout_s=300):
-    calls = agent_loop.run(url, model, WORKLOAD, timeout_s=timeout_s)["calls"]
+    calls = play(url, agent_loop.scripts(PLAN)[1], model, timeout_s)
     assert [call["agent"] for call in calls] == [0, 1, 2]  # each stops at its first
     return [call["error"] for call in calls]
 
@@ -105,7 +103,7 @@ def test_an_engine_that_dies_is_an_error(url, engine):
     assert all(error.startswith("the reply broke off: ") for error in errors(url))
 
 
-def test_the_time_limit_is_for_the_whole_run(url, engine):
+def test_a_reply_that_hangs_ends_at_the_time_limit(url, engine):
     engine.after_first = lambda: asyncio.sleep(60)
     assert set(errors(url, timeout_s=1)) == {"no whole answer in the time allowed"}
 

@@ -16,7 +16,7 @@ from kiln.gate import differences
 from kiln.gate.evidence import default_root
 from kiln.gate.gates import fixed_work
 from kiln.gate.judge import approval
-from kiln.gate.measure import agents
+from kiln.gate.measure import agent_loop
 from kiln.gate.plan import arms, checks, inputs, masking, plan_file
 from kiln.gate.plan.model import Arm, Plan
 from kiln.gate.run.launchers.base import Launcher
@@ -189,7 +189,7 @@ def _chosen(all_arms: list[Arm], only: Sequence[str]) -> list[Arm]:
 def _fitted(plan: Plan, gates: Sequence[str], baseline: Side, candidate: Side) -> Plan:
     effects = target.of(candidate.record).log | plan.startup.effects
     plan = replace(plan, arms=[], startup=replace(plan.startup, effects=effects))
-    return agents.fitted(plan, (baseline, candidate)) if fixed_work.NAME in gates else plan
+    return agent_loop.fitted(plan, (baseline, candidate)) if fixed_work.NAME in gates else plan
 
 
 def _gates(plan: Plan, channel: Channel) -> list[str]:

@@ -1,61 +1,45 @@
-"""The agent loop's workload and figures. tests/vllm plays it against vLLM's HTTP server."""
+"""The agent loop's work and figures. tests/vllm plays it against vLLM's HTTP server."""
 
-import pytest
+from itertools import pairwise
 
-from kiln.errors import KilnError
-from kiln.gate.measure.agent_loop import Workload, summary
+from kiln.gate.evidence import Folder
+from kiln.gate.measure import agent_loop
+from kiln.gate.plan import plan_file
+
+
+def conversations(seed=1, **loop):
+    """Each agent's requests, its history first."""
+    plan = plan_file.from_table({"fixed-work": {"seed": seed}, "agent-loop": loop}, "plan")
+    return [history + turns for history, turns in zip(*agent_loop.scripts(plan), strict=True)]
 
 
 def lengths(agents):
-    return [[(len(turn.result), turn.output_tokens) for turn in agent.turns] for agent in agents]
+    return [(len(new) - len(old), reply) for agent in agents for (old, _), (new, reply) in pairwise(agent)]
 
 
-def test_the_default_workload_spans_its_ranges():
-    agents = Workload().script()
-    results, replies = zip(*(turn for turns in lengths(agents) for turn in turns), strict=True)
-    assert [len(agent.history) for agent in agents[::9]] == [20_000, 100_000]
+def test_the_default_loop_spans_its_ranges_and_each_turn_extends_the_last():
+    agents = conversations()
+    results, replies = zip(*lengths(agents), strict=True)
+    assert [len(agent[0][0]) for agent in agents[::9]] == [20_000, 100_000]
     assert (len(results), min(results), max(results)) == (40, 50, 4000)
     assert sum(replies) == 40 * 320
+    assert all(new[: len(old)] == old for agent in agents for (old, _), (new, _) in pairwise(agent))
 
 
 def test_a_seed_changes_only_the_results_tokens():
-    first, again, other = (Workload(max_history=20_000, seed=seed).script() for seed in (1, 1, 2))
-    assert first == again
+    first, again, other = (conversations(seed, history_tokens=[50, 90]) for seed in (1, 1, 2))
+    assert first == again != other
     assert lengths(first) == lengths(other)
-    assert [agent.history for agent in first] == [agent.history for agent in other]
-    assert first[0].turns[0].result != other[0].turns[0].result
+    assert [agent[0] for agent in first] == [agent[0] for agent in other]
 
 
-def test_a_short_warm_up_has_the_same_histories_and_so_evicts_none():
-    whole, brief = (Workload(max_history=20_000, turns=turns).script() for turns in (4, 1))
-    assert [agent.history for agent in whole] == [agent.history for agent in brief]
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"agents": 0}, "agents must be at least 1, not 0"),
-        ({"max_history": 5}, "min_history, 20000, is over max_history, 5"),
-        ({"temperature": float("nan")}, "temperature must be 0 or more"),
-        ({"top_p": 0}, "top_p must be over 0"),
-    ],
-)
-def test_a_workload_that_cannot_run_is_refused(changes, message):
-    with pytest.raises(KilnError, match=message):
-        Workload(**changes)
-
-
-def test_failed_calls_are_named_and_enter_no_figure():
-    def call(first, gap, error=None):
-        return {"agent": 3, "output_tokens": 10, "first_token_s": first, "longest_gap_s": gap, "error": error}
-
-    calls = [call(0.1, 0.01), call(0.2, None), call(0.6, 0.03), call(9, 9, "the reply broke off")]
-    assert summary({"schema": 1, "seconds": 2, "calls": calls}) == {
-        "errors": ["agent 3: the reply broke off"],
-        "output_tokens": 30,
-        "tokens_per_s": 15,
-        "median_first_token_ms": 200,
-        "longest_first_token_ms": 600,
-        "median_stall_ms": 20,
-        "longest_stall_ms": 30,
-    }
+def test_the_figures_are_medians_of_the_calls_that_have_them(tmp_path):
+    counts = {"agent": 3, "prompt_tokens": 9, "cached_tokens": None, "output_tokens": 10, "error": None}
+    waits = [(0.1, 0.01), (0.2, None), (0.6, 0.03)]
+    calls = [counts | {"first_token_s": first, "longest_gap_s": gap} for first, gap in waits]
+    folder = Folder(tmp_path)
+    folder.write_json("loop.json", {"schema": 1, "seconds": 2, "calls": calls})
+    for moment in ("before", "after"):
+        folder.write_text(f"loop.{moment}.prom", "")
+    result = agent_loop.read(folder, "loop")
+    assert (result.throughput, result.ttft_ms, result.stall_ms) == (15, 200, 20)

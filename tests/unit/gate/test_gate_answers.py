@@ -12,9 +12,9 @@ from kiln.formats.launch import Launch
 from kiln.gate.gates.accuracy import compare_answers, final_number
 from kiln.gate.gates.replay import summarise
 from kiln.gate.gates.startup import check_tool_call
-from kiln.gate.measure.agent_loop.stream import complete
 from kiln.gate.measure.api import Api, Reply, in_streams
 from kiln.gate.measure.bench import split_output
+from kiln.gate.measure.stream import complete
 from kiln.gate.plan import plan_file as plans
 from kiln.gate.run.shown import Shown, Unseen, unseen
 from kiln.gate.side import Side, numeric_differences
@@ -209,7 +209,7 @@ def test_the_time_out_is_for_the_whole_call(head, streamed):
         threading.Thread(target=drip, daemon=True).start()
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         if streamed:
-            assert "time allowed" in complete(url, b"{}", "", time.monotonic() + 0.3)["error"]
+            assert "time allowed" in complete(Api(url, 0.3), "/v1/completions", b"{}", 0)[0]["error"]
         else:
             assert Api(url, 0.3).call("/health").describe() == "no answer (TimeoutError)"
 

@@ -9,7 +9,7 @@ import pytest
 from kiln.errors import KilnError
 from kiln.gate.gates.accuracy import read_questions
 from kiln.gate.gates.replay import read_calls
-from kiln.gate.measure import agents
+from kiln.gate.measure import agent_loop
 from kiln.gate.plan import plan_file as plans
 from kiln.gate.plan.model import DEMANDED_BY_DEFAULT, GATES, LongContext
 from kiln.gate.side import Side
@@ -113,10 +113,10 @@ def with_context(tokens):
 
 def test_the_agent_loop_runs_where_it_fits_and_an_old_plan_for_a_small_model_does_without():
     default, own = plans.load(None), plans.from_table({"agent-loop": {"turns": 2}}, "plan")
-    assert agents.fitted(default, with_context("196k")) == default
-    assert agents.fitted(default, with_context(8192)).agent_loop.turns == 0
+    assert agent_loop.fitted(default, with_context("196k")) == default
+    assert agent_loop.fitted(default, with_context(8192)).agent_loop.turns == 0
     with pytest.raises(KilnError, match="--max-model-len is 8,192"):
-        agents.fitted(own, with_context(8192))
+        agent_loop.fitted(own, with_context(8192))
 
 
 def test_calls_go_to_their_own_routes():

@@ -10,7 +10,7 @@ from kiln.gate.judge import figures, schedule
 from kiln.gate.judge.compare import BETTER, NO_WORSE, TOO_NOISY, WORSE, Row, compare
 from kiln.gate.judge.outcome import Outcome
 from kiln.gate.judge.schedule import Look
-from kiln.gate.measure import agents, bench, kernel_time
+from kiln.gate.measure import agent_loop, bench, kernel_time
 from kiln.gate.measure.bench import Load, Result
 from kiln.gate.plan.model import FixedWork
 from kiln.gate.run import logs
@@ -92,7 +92,7 @@ def _measure(step: Step) -> None:
         name: partial(bench.run, step, name, load) for name, load in loads(step.plan.fixed_work).items()
     }
     if step.plan.agent_loop.turns:
-        work[figures.AGENTS_FILE] = partial(agents.run, step, figures.AGENTS_FILE)
+        work[figures.AGENTS_FILE] = partial(agent_loop.run, step, figures.AGENTS_FILE)
     warm_up_and_time(step, work)
 
 
@@ -133,7 +133,7 @@ def _judge_at(evidence: Evidence, look: Look) -> Outcome:
     results = {name: {step: Result.read(evidence / step, name) for step in roles} for name in timed}
     if loop.turns:
         name = figures.AGENTS_FILE
-        results[name] = {step: agents.read(evidence / step, name) for step in roles}
+        results[name] = {step: agent_loop.read(evidence / step, name) for step in roles}
     for name, each in results.items():
         for problem in unequal_work(name, timed.get(name), each, evidence.plan.server.vllm):
             return Outcome.of(NAME, [Check("not compared, as the runs did unequal work", False, problem)], "")

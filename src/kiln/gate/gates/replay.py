@@ -16,7 +16,7 @@ from kiln.formats.server_log import Check
 from kiln.gate.evidence import Evidence
 from kiln.gate.gates import preemption
 from kiln.gate.judge.outcome import Outcome
-from kiln.gate.measure.api import CHAT, Reply, in_streams, json_object
+from kiln.gate.measure.api import CHAT, COMPLETIONS, Reply, in_streams, json_object
 from kiln.gate.measure.metrics import Gain
 from kiln.gate.measure.traces import lengths
 from kiln.gate.measure.traces.player import Player
@@ -27,7 +27,7 @@ from kiln.gate.run.steps import Run, Step, Task
 NAME = "replay"
 _STEP = f"{NAME}/candidate"
 # Each route, by the key that its requests must have.
-_ROUTES = {"messages": CHAT, "prompt": "/v1/completions", "input": "/v1/responses"}
+_ROUTES = {"messages": CHAT, "prompt": COMPLETIONS, "input": "/v1/responses"}
 _MESSAGES = "/v1/messages"  # Anthropic's, whose requests have the same key as a chat's
 
 

@@ -1,4 +1,4 @@
-"""A small client for the OpenAI-compatible routes. Load comes from `vllm bench serve`, not from here."""
+"""A small client for the OpenAI-compatible routes."""
 
 import contextlib
 import http.client
@@ -8,13 +8,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from kiln.formats.secrets import api_key
 from kiln.gate import nesting
 
-CHAT = "/v1/chat/completions"
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 _MOST_BYTES = 256 << 20
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -53,26 +54,28 @@ class Api:
     url: str
     timeout: float = 30  # for a whole call
 
-    def call(self, route: str, body: dict[str, Any] | None = None) -> Reply:
-        """GET, or POST `body`. It follows no proxy and no redirect: only the named server may answer."""
-        parts = urlsplit(self.url)
+    @contextlib.contextmanager
+    def response(self, route: str, data: bytes | None) -> Iterator[http.client.HTTPResponse]:
+        """GET, or POST `data`. It follows no proxy and no redirect: only the named server may answer."""
+        parts, deadline = urlsplit(self.url), time.monotonic() + self.timeout
         kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-        connection = kind(parts.netloc, timeout=self.timeout)
         headers = {"Content-Type": "application/json"}
         if api_key():
             headers["Authorization"] = f"Bearer {api_key()}"
-        method, data = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
+        with contextlib.closing(kind(parts.netloc, timeout=self.timeout)) as connection:
+            connection.connect()
+            with _cut_off(connection.sock, deadline):
+                connection.request("POST" if data else "GET", parts.path.rstrip("/") + route, data, headers)
+                with connection.getresponse() as response:
+                    yield response
+
+    def call(self, route: str, body: dict[str, Any] | None = None) -> Reply:
         began = time.monotonic()
         try:
-            connection.connect()
-            with cut_off(connection.sock, began + self.timeout):
-                connection.request(method, parts.path.rstrip("/") + route, data, headers)
-                response = connection.getresponse()
+            with self.response(route, None if body is None else json.dumps(body).encode()) as response:
                 status, text = response.status, _read(response)
         except (OSError, http.client.HTTPException) as error:
             status, text = 0, type(error).__name__
-        finally:
-            connection.close()
         return Reply(status, text, time.monotonic() - began)
 
     def health(self) -> int:
@@ -95,7 +98,7 @@ def _read(response: http.client.HTTPResponse) -> str:
 
 
 @contextlib.contextmanager
-def cut_off(connected: socket.socket, deadline: float) -> Iterator[None]:
+def _cut_off(connected: socket.socket, deadline: float) -> Iterator[None]:
     """A socket's own time-out is for each read, and never ends a reply that drips."""
     late = threading.Event()
 
@@ -118,31 +121,7 @@ def cut_off(connected: socket.socket, deadline: float) -> Iterator[None]:
 def in_streams(work: Callable[[_Item], _Result], items: Sequence[_Item], streams: int) -> list[_Result]:
     """`work` on each item, begun in order, so many at a time.
 
-    These are daemon threads because an executor's would make Ctrl-C wait for every open request.
+    A pool's threads are daemons, where an executor's would make Ctrl-C wait for every open request.
     """
-    results: dict[int, _Result] = {}
-    errors: list[Exception] = []
-    waiting = iter(range(len(items)))
-    stop = threading.Event()
-
-    def stream() -> None:
-        try:
-            for index in waiting:
-                if stop.is_set():
-                    return
-                results[index] = work(items[index])
-        except Exception as error:
-            errors.append(error)
-            stop.set()
-
-    threads = [threading.Thread(target=stream, daemon=True) for _ in range(min(streams, len(items)))]
-    try:
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
-    finally:
-        stop.set()
-    if errors:
-        raise errors[0]
-    return [results[index] for index in range(len(items))]
+    with ThreadPool(min(streams, len(items))) as pool:
+        return list(pool.imap(work, items))

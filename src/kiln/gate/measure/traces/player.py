@@ -5,29 +5,20 @@ import math
 import random
 import time
 import uuid
-from collections.abc import Callable
-from typing import NamedTuple, TypedDict, cast
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from kiln.deploy.waiting import ServerFailure
-from kiln.formats.secrets import api_key
-from kiln.gate.measure.agent_loop.stream import Timing, complete
-from kiln.gate.measure.api import CHAT, Api, in_streams
+from kiln.gate.measure import stream
+from kiln.gate.measure.api import CHAT, Api
 from kiln.gate.measure.traces.history import WORDS, Costs, History, Part, Reply, chat, words
 from kiln.gate.measure.traces.lengths import Agent, Turn
 
 
-class Call(Timing):
-    agent: int
+class Call(stream.Call):
     asked_tokens: int
     paused_s: float
     seconds: float
-
-
-class Run(TypedDict):
-    """An agent stops at its first error, which is then in its last call."""
-
-    seconds: float
-    calls: list[Call]
 
 
 class Form(NamedTuple):
@@ -77,10 +68,10 @@ class Player:
     def _made_up(self, draw: random.Random, turn: Turn) -> Reply:
         return Reply(words(draw, round(turn.reply / self.costs.word)), "", turn.reply)
 
-    def fill(self) -> Run:
+    def fill(self) -> stream.Played:
         """Put the histories in the server's cache."""
         histories = [self._history(number) for number in range(len(self.agents))]
-        return self._at_once(lambda number: [self._ask(number, histories[number], 1, AS_CHAT)[0]])
+        return stream.play(lambda n: [self._ask(n, histories[n], 1, AS_CHAT)[0]], len(self.agents))
 
     def play(
         self,
@@ -90,7 +81,7 @@ class Player:
         form: Form = AS_CHAT,
         longest_reply: int | None = None,
         limit_s: float = math.inf,
-    ) -> Run:
+    ) -> stream.Played:
         """Take the turns, with their pauses times `pauses`, and begin none after `limit_s`.
 
         The seed picks the new text. So with a new one, a run finds the histories in the cache and no more.
@@ -104,34 +95,27 @@ class Player:
             prepared.append((history, self._made_up(draw, agent.past[-1]), fillers))
         end = time.monotonic() + limit_s
 
-        def converse(number: int) -> list[Call]:
+        def converse(number: int) -> Iterator[Call]:
             history, reply, fillers = prepared[number]
-            calls: list[Call] = []
             for turn, filler in zip(self.agents[number].turns, fillers, strict=True):
-                if time.monotonic() + pauses * turn.pause_s > end or (calls and calls[-1]["error"]):
+                if time.monotonic() + pauses * turn.pause_s > end:
                     break
                 time.sleep(pauses * turn.pause_s)
                 history.advance(turn, reply, filler)
                 call, reply = self._ask(number, history, min(turn.reply, longest_reply or turn.reply), form)
                 call["paused_s"] = pauses * turn.pause_s
-                calls.append(call)
-            return calls
+                yield call
 
-        return self._at_once(converse)
-
-    def _at_once(self, converse: Callable[[int], list[Call]]) -> Run:
-        began = time.monotonic()
-        by_agent = in_streams(converse, range(len(self.agents)), len(self.agents))
-        return {"seconds": time.monotonic() - began, "calls": [call for calls in by_agent for call in calls]}
+        return stream.play(converse, len(self.agents))
 
     def _ask(self, number: int, history: History, tokens: int, form: Form) -> tuple[Call, Reply]:
         settings = {"model": self.model, "max_tokens": tokens, "temperature": 1.0, "top_p": 0.95}
-        settings |= {"stream": True, "stream_options": {"include_usage": True}}
+        settings |= stream.STREAMED
         body = f"{form.fields(history.parts).removesuffix('}')}, {json.dumps(settings).removeprefix('{')}"
-        began, said = time.monotonic(), list[tuple[str, str]]()
-        timing = complete(self.api.url, body.encode(), api_key(), began + self.api.timeout, form.route, said)
-        own = {"agent": number, "asked_tokens": tokens, "paused_s": 0, "seconds": time.monotonic() - began}
+        began = time.monotonic()
+        timing, said = stream.complete(self.api, form.route, body.encode(), number)
+        call = Call(**timing, asked_tokens=tokens, paused_s=0, seconds=time.monotonic() - began)
         history.tokens = timing["prompt_tokens"] or history.tokens
         answer = "".join(text for field, text in said if field == "content")
         thought = "".join(text for field, text in said if field != "content")
-        return cast(Call, timing | own), Reply(thought, answer, timing["output_tokens"] or 0)
+        return call, Reply(thought, answer, timing["output_tokens"] or 0)
