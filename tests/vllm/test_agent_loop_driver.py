@@ -18,7 +18,7 @@ from kiln.gate.measure.api import Api
 from kiln.gate.measure.traces.history import WORDS
 from kiln.gate.measure.traces.lengths import Agent, Turn
 from kiln.gate.measure.traces.player import Player
-from kiln.gate.plan import plan_file
+from kiln.gate.plan import inputs, plan_file
 from kiln.gate.run.steps import Step
 
 LOOP = {"agents": 3, "turns": 2, "history_tokens": [100, 300], "result_tokens": [5, 50], "output_tokens": 12}
@@ -147,10 +147,11 @@ def test_a_trace_has_its_lengths_and_its_replies_as_a_chat_and_as_token_numbers(
 
 def test_the_replay_gate_keeps_the_traces_counts(url, engine, tmp_path):
     plan = plan_file.from_table({"replay": {"traces": True, "trace_scale": 0.01, "streams": 1}}, "plan")
-    run = mock.Mock(plan=plan, **{"servers.launcher.url.return_value": url})
+    items = inputs.read(plan, ["replay"], [], tmp_path, "prod").items
+    run = mock.Mock(plan=plan, inputs=items, **{"servers.launcher.url.return_value": url})
     run.do = lambda task: task.work(Step(task.side, Folder(tmp_path), plan, run.servers))
     replay.collect(run)
-    [agent], calls = replay.agents(plan), Folder(tmp_path).json("calls.json")
+    [agent], calls = items["replay"], Folder(tmp_path).json("calls.json")
     assert [(call["error"], call["output_tokens"]) for call in calls] == [
         (None, tokens) for tokens in (1, *(turn.reply for turn in agent.turns))
     ]

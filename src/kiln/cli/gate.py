@@ -9,29 +9,39 @@ Run the same command again to resume an interrupted run.
 import argparse
 import shlex
 from dataclasses import asdict
+from datetime import datetime
 from pathlib import Path
 
 from kiln.cli import _options
 from kiln.errors import KilnError, UsageError
+from kiln.formats.schema import Json
 from kiln.gate import job as jobs
 from kiln.gate.evidence import SEAL, Evidence
 from kiln.gate.judge import standings, verdict
 from kiln.gate.night import Night
 from kiln.gate.plan import plan_file
 from kiln.gate.report import night_summary, page
-from kiln.gate.run import runner
+from kiln.gate.run import downtime, runner
+from kiln.gate.run.deadline import Deadline
 from kiln.release.oci import site_bundles
 from kiln.release.weights import listing
 from kiln.system import times
 from kiln.system.text import printable, table
 
 GROUP = "gate"
+_OF_A_RUN = "channel plan evidence arm back_by model model_revision serve_args env weights reason by"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("channel", nargs="?", metavar="CHANNEL")
     parser.add_argument("image", nargs="?", metavar="REPO@sha256:DIGEST", help="the candidate, or its bundle")
-    parser.add_argument("--plan", type=Path, metavar="FILE", help="what differs from the production plan")
+    parser.add_argument(
+        "--plan",
+        action=_options.Once,
+        type=Path,
+        metavar="FILE",
+        help="what differs from the production plan",
+    )
     parser.add_argument(
         "--evidence",
         type=Path,
@@ -71,22 +81,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    of_a_run = (
-        args.channel,
-        args.plan,
-        args.evidence,
-        args.model,
-        args.model_revision,
-        args.serve_args,
-        args.env,
-        args.weights,
-        args.arm,
-        args.back_by,
-    )
-    if (args.print_plan or args.recompute) and any(of_a_run):
+    if (args.print_plan or args.recompute) and any(getattr(args, name) for name in _OF_A_RUN.split()):
         raise UsageError(
             "--print-plan and --recompute take no channel, image or plan, and no setting of a run"
         )
+    if args.print_plan and args.json:
+        raise UsageError("--print-plan prints TOML, and takes no --json")
     if args.print_plan:
         print(plan_file.default_text(), end="")
         return 0
@@ -110,11 +110,7 @@ def run(args: argparse.Namespace) -> int:
         plain_http=args.plain_http,
     )
     if args.estimate:
-        estimate = runner.estimate(job)
-        if args.json:
-            _options.print_json(asdict(estimate))
-        else:
-            print(estimate.describe())
+        _show_estimate(downtime.estimate(job), back_by, args.json)
         return 0
     finish = runner.run(job, back_by=back_by, reason=args.reason, by=args.by)
     if isinstance(finish.records, Evidence) and not finish.records.has(SEAL):
@@ -127,48 +123,61 @@ def run(args: argparse.Namespace) -> int:
     return status
 
 
-def _show_night(night: Night, args: argparse.Namespace) -> int:
+def _show_estimate(estimate: downtime.Estimate, back_by: datetime | None, as_json: bool) -> None:
+    facts, lines = dict.fromkeys(("back_by", "in_time", "spare_s")), [estimate.describe()]
+    if back_by:
+        spare_s = round(Deadline(back_by, estimate.down, estimate.load_s).spare_s(estimate.seconds))
+        moment, margin = times.utc(back_by), downtime.span(abs(spare_s))
+        facts = {"back_by": moment, "in_time": spare_s > 0, "spare_s": spare_s}
+        lines.append(
+            f"it would end by {moment}, with about {margin} to spare"
+            if spare_s > 0
+            else f"it would NOT end by {moment}: it needs about {margin} more to reach a verdict"
+        )
+    if as_json:
+        _options.print_json(asdict(estimate) | facts)
+    else:
+        print(*lines, sep="\n")
+
+
+def _show(kept: Evidence | Night, args: argparse.Namespace) -> int:
+    with kept.reading():
+        facts = {
+            "channel": kept.run["channel"],
+            "control": kept.baseline.image,
+            "evidence": kept.digest() if kept.has(SEAL) else None,
+            "folder": str(kept.path),
+            "report": str(kept.path / page.FILE),
+        }
+        passed = _show_night(kept, facts, args) if isinstance(kept, Night) else _show_one(kept, facts, args)
+    return 0 if passed else 1
+
+
+def _show_night(night: Night, facts: Json, args: argparse.Namespace) -> bool:
     result = standings.of(night)
     if words := night_summary.promote_words(night, result):
         if args.evidence or args.recompute or "--evidence" in words:
             words[5:] = ["--evidence", str(night.path)]
         words += ["--ledger", str(args.ledger)] * (args.ledger != Path("releases.jsonl"))
         words += ["--plain-http"] * args.plain_http
-    facts = {
-        "channel": night.run["channel"],
-        "control": night.baseline.image,
-        "evidence": night.digest() if night.has(SEAL) else None,
-        "folder": str(night.path),
-        "report": str(night.path / page.FILE),
-        "promote": shlex.join(words) or None,
-    }
+    promote = shlex.join(words) or None
     if args.json:
-        _options.print_json(facts | night_summary.to_json(night, result))
+        _options.print_json(facts | {"promote": promote} | night_summary.to_json(night, result))
     else:
         print(*night_summary.lines(night, result), "", sep="\n")
-        table([("baseline", facts["control"]), *((key, facts[key]) for key in ("report", "promote"))], "")
-    return 0 if result.winner else 1
+        table([("baseline", facts["control"]), ("report", facts["report"]), ("promote", promote)], "")
+    return bool(result.winner)
 
 
-def _show(evidence: Evidence | Night, args: argparse.Namespace) -> int:
-    if isinstance(evidence, Night):
-        return _show_night(evidence, args)
-    result, as_json = verdict.judge(evidence), args.json
-    facts = {
-        "channel": evidence.run["channel"],
-        "candidate": evidence.candidate.image,
-        "control": evidence.baseline.image,
-        "evidence": evidence.digest(),
-        "folder": str(evidence.path),
-        "report": str(evidence.path / page.FILE),
-    }
-    if as_json:
+def _show_one(evidence: Evidence, facts: Json, args: argparse.Namespace) -> bool:
+    result, facts = verdict.judge(evidence), facts | {"candidate": evidence.candidate.image}
+    if args.json:
         _options.print_json(facts | result.to_json())
     else:
         print(printable(f"{'PASSED' if result.passed else 'FAILED'}: {result.reason}"), end="\n\n")
         table(((each.gate, each.status, each.summary) for each in result.outcomes), "", widths=(12, 9))
         print()
-        shown = {key: facts[key] for key in ("candidate", "evidence", "report")}
+        shown = [(key, facts[key]) for key in ("candidate", "evidence", "report")]
         unseen = ", ".join(result.unseen) or None
-        table([("baseline", evidence.baseline.image), *shown.items(), ("not seen", unseen)], "", widths=(12,))
-    return 0 if result.passed else 1
+        table([("baseline", facts["control"]), *shown, ("not seen", unseen)], "", widths=(12,))
+    return result.passed

@@ -25,9 +25,12 @@ GROUP = "gate"
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("channel", metavar="CHANNEL")
     parser.add_argument("image", nargs="?", metavar="REPO@sha256:DIGEST", help="as given to `kiln gate`")
-    parser.add_argument("--arm", metavar="NAME", help="instead, the candidate of this name in the plan")
+    parser.add_argument(
+        "--arm", action=_options.Once, metavar="NAME", help="instead, the candidate of this name in the plan"
+    )
     parser.add_argument(
         "--evidence",
+        action=_options.Once,
         type=Path,
         metavar="FOLDER",
         help="one run's folder, or where runs are kept (default: evidence, beside the ledger)",
@@ -53,6 +56,8 @@ def run(args: argparse.Namespace) -> int:
     described = (args.image, args.model, args.model_revision, args.serve_args, args.env, args.weights)
     if any(described) if args.arm else not args.image:
         raise UsageError("name the candidate either by --arm NAME alone, or by its image and settings")
+    if args.evidence and not args.evidence.is_dir():
+        raise UsageError(f"--evidence takes a folder, and there is none at {args.evidence}")
     source = source_of(args.image) if args.image else None
     entry = promotion.promote(
         args.ledger,

@@ -23,7 +23,7 @@ from kiln.gate.run.launchers.base import Launcher
 from kiln.gate.run.launchers.commands import Commands, Running
 from kiln.gate.run.launchers.container import Container
 from kiln.gate.run.shell import Shell
-from kiln.gate.side import BASELINE, CANDIDATE, Side
+from kiln.gate.side import BASELINE, CANDIDATE, Side, numeric_differences
 from kiln.release.ledger import admission, ledger_file
 from kiln.release.ledger.channel import Channel
 from kiln.release.ledger.site import Site
@@ -45,7 +45,6 @@ class Trial:
 
     candidate: Side
     plan: Plan  # fitted to the candidate's target and context
-    inputs: inputs.Inputs
     differences: list[list[str]]
 
 
@@ -57,10 +56,11 @@ class Job:
     gates: Sequence[str]
     launcher: Launcher
     trials: Sequence[Trial]
+    inputs: inputs.Inputs
     root: Path  # where runs are kept
     releases: int  # how many the channel has had
     weights: dict[str, Listing]  # the sides' lists, by digest
-    deploy_lock: lock.Store | None = None
+    deploy_lock: lock.Store | None
 
     @property
     def home(self) -> Path:
@@ -88,8 +88,6 @@ def make(
     book = ledger_file.read(ledger)
     plan = plan_file.load(plan_path, "podman" if book.get(name).site.runtime == "podman" else "docker")
     masking.remember_secrets(plan)
-    for key in checks.idle_keys(plan.server):
-        say(f'warning: server.{key} has no use with runtime = "{plan.server.runtime}"')
     if source and plan.arms and all(arm.image for arm in plan.arms):
         raise UsageError(f"every arm has an image of its own, so none would run {source}")
     plan = replace(plan, arms=_chosen(plan.arms, only))
@@ -99,6 +97,8 @@ def make(
         )
     channel, shell = book.channel(name), Shell(plan_path.absolute().parent if plan_path else Path.cwd())
     entry, gates = channel.pinned(), _gates(plan, channel)
+    for idle in checks.idle_keys(plan, plan_file.load(None), gates):
+        say(f"warning: {idle}")
 
     @cache
     def opened(source: Source) -> tuple[Image, str, str | None]:
@@ -139,9 +139,9 @@ def make(
         else:
             digest = entry.weights if _checkpoint(own) == _checkpoint(entry.launch) else None
         side = Side(CANDIDATE, image, new.record, own, digest, arm.name if arm else None, file)
-        fitted = _fitted(plan, gates, baseline, side)
-        given = inputs.read(fitted, gates, baseline, side, shell.folder, name)
-        return Trial(side, fitted, given, differences.between(baseline, side, old, new))
+        return Trial(
+            side, _fitted(plan, gates, baseline, side), differences.between(baseline, side, old, new)
+        )
 
     trials = []
     for arm in plan.arms:
@@ -151,26 +151,34 @@ def make(
             raise KilnError(f"the arm {arm.name}: {error}") from None
     trials = trials or [trial(None)]
     candidates = [each.candidate for each in trials]
-    if weights and not only and all(side.weights != weights.digest for side in candidates):
-        raise UsageError("no arm would run on --weights, as each names a checkpoint of its own")
+    for option, given, used in (
+        ("--model", launch.model, [side.launch.model for side in candidates]),
+        ("--model-revision", launch.revision, [side.launch.revision for side in candidates]),
+        ("--weights", weights and weights.digest, [side.weights for side in candidates]),
+    ):
+        if given and given not in used and not only:
+            raise UsageError(f"no arm would run on {option}, as each names a checkpoint of its own")
     for first, second in combinations(candidates, 2):
         if first.may_be(second.digest, second.launch, second.weights):
             raise KilnError(
                 f"the arms {first.arm} and {second.arm} have the same image, settings and weights"
             )
-    launcher = _launcher(plan, shell, baseline, candidates, channel)
-    root = root or default_root(ledger)
+    neutral = plan.accuracy.neutral_patches
+    for patch in set(neutral).difference(*(side.patches for side in (baseline, *candidates))):
+        say(f"warning: accuracy.neutral_patches names {patch}, which is a patch of neither side")
+    reasons = [reason for side in candidates for reason in numeric_differences(baseline, side, neutral)]
     return Job(
-        ledger,
-        name,
-        plan,
-        gates,
-        launcher,
-        trials,
-        root,
-        len(channel.releases),
-        listings,
-        _deploy_lock(plan, channel),
+        ledger=ledger,
+        channel=name,
+        plan=plan,
+        gates=gates,
+        inputs=inputs.read(plan, gates, reasons, shell.folder, name),
+        launcher=_launcher(plan, shell, baseline, candidates, channel),
+        trials=trials,
+        root=root or default_root(ledger),
+        releases=len(channel.releases),
+        weights=listings,
+        deploy_lock=_deploy_lock(plan, channel),
     )
 
 

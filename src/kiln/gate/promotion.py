@@ -37,7 +37,7 @@ def promote(
     roots = [folder, *[folder.parent] * nights.Night(folder).has(nights.Night.HEADER), default_root(ledger)]
     if isinstance(wanted, str):
         side = _arm(folder, channel, wanted)
-        wanted = Wanted(side.digest, side.launch, names_settings=True, weights=side.weights)
+        wanted = Wanted(side.digest, side.launch, weights=side.weights, is_whole=True)
     elif wanted.names_settings:  # as the gate did
         wanted = replace(wanted, launch=carrying.same_clients(wanted.launch, channel.current))
     evidence = Evidence(folder) if Evidence(folder).has(RUN) else attempts.latest(roots, channel, wanted)

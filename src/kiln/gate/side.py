@@ -34,15 +34,7 @@ class Side:
         return cls(stored["role"], stored["image"], stored["record"], launch, *since_3)
 
     def to_json(self) -> Json:
-        return {
-            "role": self.role,
-            "image": self.image,
-            "record": self.record,
-            "launch": self.launch.to_json(),
-            "weights": self.weights,
-            "arm": self.arm,
-            "bundle": self.bundle,
-        }
+        return vars(self) | {"launch": self.launch.to_json()}
 
     def describe(self) -> str:
         return shlex.join([self.short_digest, *self.launch.as_options()])

@@ -73,6 +73,19 @@ def test_five_arms_are_ranked_in_twelve_loads_and_the_winner_is_pinned_as_it_ran
     assert (pinned["image"], pinned["env"]) == (new, {"SITE": "kept", "SPEED": "1.2"})
 
 
+def test_an_arm_with_no_revision_is_not_taken_for_one_that_has_one(vllm_site):
+    site, ledger = vllm_site, ("--ledger", vllm_site.ledger)
+    site.pin(site.release("old"), "startup")
+    site.plan["server"]["start"] = 'EXTRA="--revision=$KILN_MODEL_REVISION" sh server.sh start'
+    site.plan["arms"] = [{"name": "plain"}, {"name": "revised", "model_revision": "r2"}]
+    new = site.release("new")
+    assert [site.gate(new, "--arm", name)[0] for name in ("plain", "revised")] == [0, 0]
+    assert report("promote", "prod", "--arm=plain", *ledger)["revision"] is None
+
+    del site.plan["arms"][0]
+    assert "no arm would run on --model-revision" in site.gate(new, "--model-revision=r3")[2]
+
+
 def with_experts(site, name, microseconds, status=0, flags=""):
     """A release with a build of the MoE kernels of its own, and what their benchmark says in it."""
     library = {"path": f"{oci.SITE}/kiln_kernels/_moe.so", "sha256": oci.sha256(f"{microseconds}".encode())}

@@ -63,6 +63,7 @@ def host(site, podman, chat_model, rust_bench, tmp_path):
         "vllm": False,
         "start_timeout_s": 120,
     }
+    del site.plan["accuracy"]
     site.plan["command"] = {"run": "podman ps --format '{{.Names}} {{.Image}}'"}
 
     def call(*words):

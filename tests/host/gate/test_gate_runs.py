@@ -1,10 +1,13 @@
 """Whole runs of `kiln gate` against a replay of a real vLLM: what is started when, and what cannot pass."""
 
 import json
+import time
+from datetime import datetime
 from pathlib import Path
 
 import pytest
 
+from kiln.system import times
 from tests.host.gate.gate_site import digest, wait_for
 from tests.host.gate.gate_site.fixtures import *  # noqa: F403
 from tests.support.commands import attempt, kiln, refused, report
@@ -57,6 +60,42 @@ def test_a_better_image_passes_every_gate_with_six_loads_as_announced(vllm_site)
     assert later["measured"]
     assert later["seconds"] < estimate["seconds"]
     kiln("promote", "prod", new, "--ledger", site.ledger)
+
+
+def test_an_estimate_says_whether_the_run_would_end_in_time(vllm_site):
+    site = vllm_site
+    _, new = pair(site, "command")
+    site.plan |= {"command": {"run": "true", "timeout_s": 3600}, "estimate": {"load_s": 1200}}
+    needed = 1200 + 3600 + 1.5 * 1200 + 5  # one load, the command, and what is kept for the pinned release
+    assert site.gate(new, "--estimate")[1]["in_time"] is None
+    for spare_s, words in ((1800, "it would end by"), (-1800, "it would NOT end by")):
+        moment = times.utc(datetime.fromtimestamp(time.time() + needed + spare_s))
+        status, estimate, _ = site.gate(new, "--estimate", "--back-by", moment)
+        assert (status, estimate["back_by"], estimate["in_time"]) == (0, moment, spare_s > 0)
+        assert estimate["spare_s"] == pytest.approx(spare_s, abs=200)
+        options = ("--plan", site.folder / "plan.toml", "--ledger", site.ledger, "--back-by", moment)
+        assert f"{words} {moment}" in kiln("gate", "prod", new, "--estimate", *options).out
+    assert starts(site, new) == ""
+
+
+def test_a_run_that_needs_no_server_leaves_production_alone(vllm_site):
+    site = vllm_site
+    site.pin(old := site.release("old"), "accuracy")
+    site.plan["accuracy"]["neutral_patches"] = ["misspelt"]
+    status, result, messages = site.gate(old)
+    assert (status, statuses(result), starts(site, old)) == (0, {"accuracy": "not needed"}, "")
+    assert "production is not touched" in messages
+    assert "neutral_patches names misspelt, which is a patch of neither side" in messages
+
+
+def test_the_calls_that_are_replayed_are_those_that_the_evidence_has_the_hash_of(vllm_site):
+    site = vllm_site
+    _, new = pair(site, "startup,replay")
+    site.plan["replay"] = {"calls": "calls.jsonl"}
+    site.plan["server"]["start"] = "echo half a line > calls.jsonl; sh server.sh start"
+    status, result, messages = site.gate(new)
+    assert status == 0, messages
+    assert result["gates"][1]["summary"] == "2 calls with no error"
 
 
 @pytest.mark.parametrize(

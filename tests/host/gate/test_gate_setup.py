@@ -37,6 +37,12 @@ def test_the_sides_run_as_the_site_has_it(job):
     assert "--host=127.0.0.1" in arguments()
 
 
+def test_a_side_is_published_on_the_port_that_its_url_implies(job):
+    kiln("pin", "prod", job().launcher.baseline.image, "--serve-args=--ssl-certfile=/model/tls.pem")
+    launcher = job("url = 'https://127.0.0.1'").launcher
+    assert launcher._service(launcher.candidates[0]).port == 443
+
+
 def test_what_cannot_work_is_said_at_once(job, capsys):
     with pytest.raises(KilnError, match="the candidate has --ssl-certfile"):
         job("", "--ssl-certfile=/model/tls.pem")

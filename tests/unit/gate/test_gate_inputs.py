@@ -10,6 +10,7 @@ from kiln.errors import KilnError
 from kiln.gate.gates.accuracy import read_questions
 from kiln.gate.gates.replay import read_calls
 from kiln.gate.measure import agent_loop
+from kiln.gate.plan import checks
 from kiln.gate.plan import plan_file as plans
 from kiln.gate.plan.model import DEMANDED_BY_DEFAULT, GATES, LongContext
 from kiln.gate.side import Side
@@ -53,8 +54,48 @@ def test_the_printed_plan_is_the_default(tmp_path):
     assert plans.load(tmp_path / "plan.toml") == plans.load(None)
 
 
-def test_a_setting_of_a_run_is_refused_where_there_is_no_run():
-    assert "no setting of a run" in refused("gate", "--print-plan", "--env=A=1", status=2)
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("gate --print-plan --env=A=1", "no setting of a run"),
+        ("gate --recompute=folder -m why", "no setting of a run"),
+        ("gate --recompute=folder --by=me", "no setting of a run"),
+        ("gate --print-plan --json", "takes no --json"),
+        ("gate prod --plan=a.toml --plan=b.toml", "--plan may be given only once"),
+        ("promote prod --arm=a --arm=b", "--arm may be given only once"),
+        ("promote prod --arm=a --evidence=a --evidence=b", "--evidence may be given only once"),
+        ("promote prod 127.0.0.1:1/vllm:tag --evidence=misspelt", "there is none at misspelt"),
+    ],
+)
+def test_an_option_that_would_be_ignored_is_refused(words, message):
+    assert message in refused(*words.split(), status=2)
+
+
+def test_a_plan_that_names_questions_gets_the_accuracy_gate_unless_it_lists_its_gates():
+    table = {"accuracy": {"questions": "gsm8k.jsonl"}}
+    assert plans.from_table(table, "plan").chosen_gates(["startup"]) == ["startup", "accuracy"]
+    assert plans.from_table(table | {"gates": ["startup"]}, "plan").chosen_gates(GATES) == ["startup"]
+
+
+@pytest.mark.parametrize(
+    ("table", "gates", "warnings"),
+    [
+        ({"screening": {"spread": 0.02}}, GATES, ["[screening] has no use without [[arms]]"]),
+        ({"screening": {"spread": 0.02}, "arms": [{"name": "a"}]}, GATES, []),
+        ({"long-context": {"prompts": 2}}, ["startup"], ["[long-context] has no use without its gate"]),
+        ({"fixed-work": {"seed": 2}}, ["startup"], ["[fixed-work] has no use without its gate"]),
+        ({"fixed-work": {"seed": 2}, "startup": {"forbid": ["x"]}}, ["long-context"], []),
+        ({"startup": {"expect": ["x"]}}, ["replay"], ["startup.expect has no use without the startup gate"]),
+        ({"agent-loop": {"turns": 1}}, ["replay"], ["[agent-loop] has no use without the fixed-work gate"]),
+        (
+            {"startup": {"moe_backend": "marlin"}, "server": {"vllm": False}},
+            GATES,
+            ["startup.moe_backend has no use with server.vllm = false"],
+        ),
+    ],
+)
+def test_a_key_that_the_run_will_not_read_is_named(table, gates, warnings):
+    assert list(checks.idle_keys(plans.from_table(table, "plan"), plans.load(None), gates)) == warnings
 
 
 def test_hyphens_and_underscores_are_alike_in_keys():
@@ -79,6 +120,10 @@ def test_hyphens_and_underscores_are_alike_in_keys():
         ("[fixed-work]\nstarts = 7\nrepetitions = 3", "not both"),
         ("[server]\nwork_timeout_s = 1e300", "server.work_timeout_s must be at most"),
         ("[agent-loop]\nhistory_tokens = [9, 3]", "must be [least, most]"),
+        ("[agent-loop]\nhistory_tokens = [9, 9_000_000_000]", "from 1 to 2,000,000"),
+        pytest.param("[fixed-work]\nmargin = " + "9" * 400, "is a fraction below 1", id="huge"),
+        ("[fixed-work]\nsteps = [0]", "each of fixed-work.steps must be at least 1, not 0"),
+        ("[long-context]\noutput_tokens = 1", "long-context.output_tokens must be at least 2, not 1"),
         pytest.param("gates = " + "[" * 5000, "not valid TOML", id="deep"),
         ("server = 3", "server must be a table"),
         ("gates = ['start-up']", "unknown gate 'start-up'"),

@@ -16,7 +16,7 @@ from kiln.gate.night import Night
 from kiln.gate.plan import arms, plan_file
 from kiln.gate.report import night_page
 from kiln.system import times
-from tests.support.commands import kiln, refused, report
+from tests.support.commands import attempt, kiln, refused, report
 from tests.unit.gate.gate_simulation import simulate_nights
 
 SAMPLES = Path(__file__).parents[2] / "samples"
@@ -76,6 +76,8 @@ def test_an_arm_may_follow_the_printed_plan_in_either_spelling(tmp_path, keys):
         ('[[arms]]\nname = "a"\nenv = { A = true }', "env.A must be text or a whole number"),
         ('[[arms]]\nname = "a"\nenv = { HF_TOKEN = "x" }', "HF_TOKEN is a secret"),
         ('[[arms]]\nname = "a"\nserve_args = "--max-num-seqs"', "needs a value"),
+        ('[[arms]]\nname = "a"\nenv = { "A=1" = "" }', 'a name in env holds "="'),
+        ('[[arms]]\nname = "a"\nweights = "\\u0000"', "weights holds a NUL"),
     ],
 )
 def test_a_bad_arm_is_named(tmp_path, text, message):
@@ -117,6 +119,12 @@ def test_what_a_crashed_server_said_stays_text_on_the_nights_page(stored_night):
     assert ("&lt;script&gt;alert(1)" in page, "<script" in page) == (True, False)
 
 
+def test_a_damaged_night_whose_checksums_were_made_again_gives_no_traceback(stored_night):
+    stored_night.write_json(Night.HEADER, stored_night.json(Night.HEADER) | {"differences": []})
+    stored_night.seal(lambda digest: None)
+    assert "is damaged" in attempt("gate", "--recompute", stored_night.path, "--json").err
+
+
 def test_an_arm_replaces_only_the_settings_that_it_names():
     shared = Launch(
         "m", "r", ("-tp", "4", "--max-num-seqs=16", "--no-async-scheduling"), {"A": "1", "B": "1"}
@@ -125,6 +133,16 @@ def test_an_arm_replaces_only_the_settings_that_it_names():
     assert arms.over(own, shared) == Launch("m", "r", ("-tp", "4", *own.args), {"A": "1", "B": "2"})
     assert arms.over(Launch(), shared) == shared
     assert arms.over(Launch("other"), shared).revision is None
+
+
+def test_an_arms_whole_flag_replaces_the_dotted_ones_and_its_dotted_one_changes_one_key():
+    shared = Launch(args=("-sc.method=mtp", "-sc.num_speculative_tokens=3"))
+    for own, meant in (
+        ('--speculative-config={"num_speculative_tokens": 1}', {}),
+        ("-sc.num_speculative_tokens=1", {"method": "mtp"}),
+    ):
+        flags = arms.over(Launch(args=(own,)), shared).serve_flags()
+        assert flags.get("speculative-config") == meant | {"num_speculative_tokens": 1}
 
 
 def test_a_time_of_day_is_the_next_one_for_a_deadline_and_the_last_one_for_history():

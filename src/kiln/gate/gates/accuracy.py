@@ -5,6 +5,7 @@ changes between its own two runs is noise, and the candidate is charged only wit
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
@@ -76,10 +77,9 @@ def steps(evidence: Evidence) -> list[str]:
 
 
 def tasks(run: Run) -> list[Task]:
-    questions = read_questions(run.folder / run.plan.accuracy.questions, run.plan.accuracy.limit)
     sides = (run.baseline, run.baseline, run.candidate)
     return [
-        Task(name, side, lambda step: _answer(step, questions))
+        Task(name, side, lambda step: _answer(step, run.inputs[NAME]))
         for name, side in zip(_STEPS, sides, strict=True)
     ]
 
@@ -89,16 +89,12 @@ def collect(run: Run) -> None:
         run.do(task)
 
 
-def request_for(question: str, model: str, max_tokens: int) -> dict[str, Any]:
-    messages = [{"role": "user", "content": f"{question}\n{_INSTRUCTION}"}]
-    return {"model": model, "messages": messages, "temperature": 0, "max_tokens": max_tokens}
-
-
-def _answer(step: Step, questions: list[Question]) -> None:
+def _answer(step: Step, questions: Sequence[Question]) -> None:
     plan, model = step.plan.accuracy, step.model["id"]
 
     def ask(question: Question) -> dict[str, Any]:
-        request = request_for(question.text, model, plan.max_tokens)
+        messages = [{"role": "user", "content": f"{question.text}\n{_INSTRUCTION}"}]
+        request = {"model": model, "messages": messages, "temperature": 0, "max_tokens": plan.max_tokens}
         reply = step.api.call(CHAT, request | plan.extra_body)
         if (message := reply.message()) is None:
             raise ServerFailure(f"the question on line {question.line} got {reply.describe()}")

@@ -7,6 +7,7 @@ quote the request.
 import re
 import threading
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,10 +19,9 @@ from kiln.gate.gates import preemption
 from kiln.gate.judge.outcome import Outcome
 from kiln.gate.measure.api import CHAT, COMPLETIONS, Reply, in_streams, json_object
 from kiln.gate.measure.metrics import Gain
-from kiln.gate.measure.traces import lengths
+from kiln.gate.measure.traces.lengths import Agent
 from kiln.gate.measure.traces.player import Player
 from kiln.gate.plan.json_lines import read_json_lines
-from kiln.gate.plan.model import Plan
 from kiln.gate.run.steps import Run, Step, Task
 
 NAME = "replay"
@@ -70,21 +70,16 @@ def steps(evidence: Evidence) -> list[str]:
     return [_STEP]
 
 
-def agents(plan: Plan) -> list[lengths.Agent]:
-    return lengths.sample(plan.replay.streams, scale=plan.replay.trace_scale)
-
-
 def collect(run: Run) -> None:
     if run.plan.replay.traces:
-        run.do(Task(_STEP, run.candidate, _play_traces))
-        return
-    calls = read_calls(run.folder / run.plan.replay.calls)
-    run.do(Task(_STEP, run.candidate, lambda step: _replay(step, calls), private=True))
+        run.do(Task(_STEP, run.candidate, lambda step: _play_traces(step, run.inputs[NAME])))
+    else:
+        run.do(Task(_STEP, run.candidate, lambda step: _replay(step, run.inputs[NAME]), private=True))
 
 
-def _play_traces(step: Step) -> None:
+def _play_traces(step: Step, agents: Sequence[Agent]) -> None:
     """With no pauses, since production is down meanwhile."""
-    player = Player(step.api, step.model["id"], agents(step.plan))
+    player = Player(step.api, step.model["id"], agents)
     with step.metered(NAME):
         calls = player.fill()["calls"]
         if not any(call["error"] for call in calls):
@@ -92,7 +87,7 @@ def _play_traces(step: Step) -> None:
         step.folder.write_json("calls.json", calls)
 
 
-def _replay(step: Step, calls: list[Call]) -> None:
+def _replay(step: Step, calls: Sequence[Call]) -> None:
     model, silent = step.model["id"], threading.Event()
     run = uuid.uuid4()
 

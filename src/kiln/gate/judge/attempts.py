@@ -47,11 +47,14 @@ class Wanted:
     launch: Launch
     names_settings: bool = False
     weights: str | None = None
+    is_whole: bool = False  # as an arm is: a model or revision of None is then no wildcard
 
     def fits(self, digest: str, launch: Launch | None, weights: str | None) -> bool:
         if launch is None:
             return digest == self.digest
         ours = self.launch
+        if self.is_whole and launch != ours:
+            return False
         said = ((self.digest, digest), (ours.model, launch.model), (ours.revision, launch.revision))
         return all(word in (None, fact) for word, fact in (*said, (self.weights, weights))) and (
             not self.names_settings or (ours.args, ours.env) == (launch.args, launch.env)

@@ -79,16 +79,13 @@ def _figure(
     unit: str,
     read: Callable[[Result], float | None],
     margin: float,
-    *,
     higher: bool = False,
-    relative: bool = True,
-    required: bool = False,
-    watched: bool = False,
+    **demands: bool,
 ) -> Iterator[Series]:
-    """Nothing, unless every start has the figure."""
+    """Nothing, unless every start has the figure. `demands` are the last fields of Series."""
     baseline, candidate = (
         [value for result in runs[role] if (value := read(result)) is not None]
         for role in (BASELINE, CANDIDATE)
     )
     if len(baseline) + len(candidate) == sum(map(len, runs.values())):
-        yield Series(workload, metric, unit, baseline, candidate, higher, margin, relative, required, watched)
+        yield Series(workload, metric, unit, baseline, candidate, higher, margin, **demands)

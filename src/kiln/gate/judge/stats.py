@@ -17,20 +17,17 @@ class Difference:
 
     @classmethod
     def between(cls, ours: Sequence[float], theirs: Sequence[float]) -> "Difference":
-        first, second = _squared_error(ours), _squared_error(theirs)
+        mean, first, second = fmean(ours) - fmean(theirs), _squared_error(ours), _squared_error(theirs)
+        if min(len(ours), len(theirs)) == 2:
+            # Two values say next to nothing of their own spread, so both samples' speaks for them too.
+            freedom = len(ours) + len(theirs) - 2
+            pooled = sum(len(each) * (len(each) - 1) * _squared_error(each) for each in (ours, theirs))
+            pooled *= (1 / len(ours) + 1 / len(theirs)) / freedom
+            return cls(mean, math.sqrt(max(first + second, pooled)), freedom)
         spread = first**2 / (len(ours) - 1) + second**2 / (len(theirs) - 1)
         # Rounding down errs on the wide side, and whole degrees of freedom have a closed form.
         freedom = int((first + second) ** 2 / spread + 1e-9) if spread else 1
-        if min(len(ours), len(theirs)) == 2:
-            # Two values say next to nothing of their own spread, so both samples' speaks for them too.
-            pooled = sum(len(each) * (len(each) - 1) * _squared_error(each) for each in (ours, theirs))
-            pooled *= (1 / len(ours) + 1 / len(theirs)) / (len(ours) + len(theirs) - 2)
-            return cls(
-                fmean(ours) - fmean(theirs),
-                math.sqrt(max(first + second, pooled)),
-                len(ours) + len(theirs) - 2,
-            )
-        return cls(fmean(ours) - fmean(theirs), math.sqrt(first + second), freedom)
+        return cls(mean, math.sqrt(first + second), freedom)
 
     def interval(self, tail: float) -> tuple[float, float]:
         """The interval that misses on each side with probability `tail`."""

@@ -51,6 +51,10 @@ def _arm(given: dict[str, Any]) -> Arm:
     if not _NAME.fullmatch(table["name"]):
         raise KilnError(f"a name is up to 63 ASCII letters, digits and . _ + -, not {table['name']!r}")
     env, args = table.get("env", []), table.get("serve_args", "")
+    if isinstance(env, dict) and any("=" in name for name in env):
+        raise KilnError('a name in env holds "="; write env = { NAME = "value" }')
+    if "\0" in table.get("weights", ""):
+        raise KilnError("weights holds a NUL character")
     launch = Launch.from_options(
         table.get("model"),
         table.get("model_revision"),
@@ -65,7 +69,13 @@ def over(own: Launch, shared: Launch) -> Launch:
     """An arm's settings laid over those that all arms share. A flag that both give is kept once."""
     ours, theirs = flags.parse(own.args), flags.parse(shared.args)
     replaced = {(setting.name, setting.keys) for setting in ours.settings}
-    kept = [word for each in theirs.settings if (each.name, each.keys) not in replaced for word in each.words]
+    # A whole flag also replaces the dotted ones, which would otherwise change its keys back.
+    kept = [
+        word
+        for each in theirs.settings
+        if not {(each.name, each.keys), (each.name, ())} & replaced
+        for word in each.words
+    ]
     model = [theirs.model] if theirs.model and not ours.model else []
     config = [f"--config={theirs.config}"] if theirs.config and not ours.config else []
     # A model that the arm names by position must not come after a flag that takes a list.

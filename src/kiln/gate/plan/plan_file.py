@@ -74,7 +74,7 @@ def _build(kind: Any, defaults: dict[str, Any], given: dict[str, Any], prefix: s
     for key in given:
         if _spelling(key) not in names:
             raise KilnError(f"unknown key {prefix}{key}; {_suggestion(key, defaults)}")
-    fields = {}
+    fields, annotated = {}, get_type_hints(kind, include_extras=True)
     for name, hint in get_type_hints(kind).items():
         default, place = defaults[names[name]], prefix + names[name]
         value = values.get(name, default)
@@ -86,6 +86,9 @@ def _build(kind: Any, defaults: dict[str, Any], given: dict[str, Any], prefix: s
             fields[name] = arms.parse(value)
         else:
             fields[name] = _typed(value, hint, place)
+        for rule in getattr(annotated[name], "__metadata__", ()):
+            if problem := rule(value):
+                raise KilnError(f"{place} {problem}")
     return kind(**fields)
 
 

@@ -71,37 +71,23 @@ def method(result: Standings) -> str:
 
 def earlier_rows(attempts: Sequence[earlier.Attempt]) -> Iterator[tuple[str, ...]]:
     for each in attempts:
-        again = f" (now {each['same_as']})" if each["same_as"] else ""
+        arm = (each["arm"] or "") + (f" (now {each['same_as']})" if each["same_as"] else "")
         change = "" if each["change"] is None else f"{each['change']:+.1%}"
-        yield (
-            each["time"][:10],
-            each["run"],
-            (each["arm"] or "") + again,
-            each["status"],
-            change,
-            each["candidate"],
-        )
+        yield each["time"][:10], each["run"], arm, each["status"], change, each["candidate"]
 
 
 def lines(night: Night, result: Standings) -> Iterator[str]:
-    yield printable(
-        f"{'PASSED' if result.winner else 'FAILED' if result.is_finished else 'UNFINISHED'}: {result.reason}"
-    )
-    yield from [
-        "",
-        *columns([HEADING, *rows(result)], "", right=(4,)),
-        "",
-        *textwrap.wrap(method(result), 100),
-    ]
+    outcome = "PASSED" if result.winner else "FAILED" if result.is_finished else "UNFINISHED"
+    yield printable(f"{outcome}: {result.reason}")
+    yield from ["", *columns([HEADING, *rows(result)], "", right=(4,))]
+    yield from ["", *textwrap.wrap(method(result), 100)]
     yield from ["", "What differs from the baseline"]
     listed = []
     for arm in result.arms:
-        found = [f"{kind} {name}: {change}" for kind, name, change in differences(night)[arm.name]] or [
-            "nothing"
-        ]
+        found = [f"{kind} {name}: {change}" for kind, name, change in differences(night)[arm.name]]
         if (more := len(found) - _DIFFERENCES_SHOWN) > 1:
             found[_DIFFERENCES_SHOWN:] = [f"and {more} more, which the page and --json list"]
-        listed += [("" if number else arm.name, line) for number, line in enumerate(found)]
+        listed += [("" if number else arm.name, line) for number, line in enumerate(found or ["nothing"])]
     yield from columns(listed)
     if attempts := earlier.read(night):
         yield from ["", "Tried before against this baseline", *columns(earlier_rows(attempts))]

@@ -22,21 +22,26 @@ class OutOfTime(BaseException):
 
 @dataclass
 class Deadline:
-    back_by: datetime | None = None
-    load_s: float = 0  # of the pinned release, as estimated; 0 if it has not been stopped
+    back_by: datetime | None
+    down: bool  # whether the pinned release must be brought back
+    load_s: float  # as estimated
     _seen_s: float = 0
     _enforced: bool = False
 
     @property
     def reserve_s(self) -> float:
-        return _STOP_S + _LOAD_SLACK * (self.load_s and (self._seen_s or self.load_s))
+        return _STOP_S + _LOAD_SLACK * (self._seen_s or self.load_s) * self.down
 
     def left(self) -> float:
         """The seconds that remain for measuring."""
         return self.back_by.timestamp() - self.reserve_s - time.time() if self.back_by else math.inf
 
+    def spare_s(self, run_s: float) -> float:
+        """What a run of this length would leave. Its last load, of the pinned release, has the reserve."""
+        return self.left() - (run_s - self.load_s * self.down)
+
     def require_time(self) -> None:
-        if self.back_by and self.left() <= self.load_s:
+        if self.back_by and self.left() <= self.load_s * self.down:
             raise KilnError(
                 f"{times.utc(self.back_by)} is too soon: one load takes {text.duration(self.load_s)} "
                 f"(estimate.load_s, or earlier runs), and {text.duration(self.reserve_s)} are kept for "

@@ -3,21 +3,20 @@
 import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 from statistics import median
 
 from kiln.errors import KilnError
 from kiln.gate import evidence as evidences
 from kiln.gate.evidence import Evidence
 from kiln.gate.gates import accuracy, command, fixed_work, long_context, replay, startup
+from kiln.gate.job import Job
 from kiln.gate.judge import schedule
 from kiln.gate.measure import kernel_time
 from kiln.gate.measure.bench import Load
 from kiln.gate.plan.model import Plan
-from kiln.gate.run.launchers.base import Launcher
 from kiln.gate.side import BASELINE, CANDIDATE
-from kiln.gate.stages import screening
+from kiln.gate.stages import kernels, screening
 
 _REPLY_TOKENS = 320  # of a question or a recorded call
 _NEW_PROMPT_TOKENS = 2000  # of a recorded call, beyond its cached history
@@ -33,62 +32,58 @@ class Estimate:
     extra_s: float  # at most, if the figures are too noisy
     measured: bool  # the time of a load is from an earlier run, and not from the plan's [estimate]
     unbounded: bool  # the user's command comes on top
-    arms: int = 0  # how many are screened before the gates
+    arms: int  # how many are screened before the gates
+    screening_s: float  # their part of `seconds`
 
     def describe(self) -> str:
         subject = "production will be down for" if self.down else "production is not touched; the run takes"
         basis = "timed in earlier runs" if self.measured else "as the plan's [estimate] assumes"
         loads = (
-            f", with {self.loads} loads of the model at {_span(self.load_s)} ({basis})" if self.loads else ""
+            f", with {self.loads} loads of the model at {span(self.load_s)} ({basis})" if self.loads else ""
         )
-        extra = f"; at most {_span(self.extra_s)} more if the figures are too noisy" if self.extra_s else ""
+        extra = f"; at most {span(self.extra_s)} more if the figures are too noisy" if self.extra_s else ""
         own = "; and as long as command.run takes" if self.unbounded else ""
         arms = "; longer if many arms are close, or the leader fails a gate" if self.arms else ""
-        return f"{subject} about {_span(self.seconds)}{loads}{extra}{own}{arms}"
+        return f"{subject} about {span(self.seconds)}{loads}{extra}{own}{arms}"
 
 
-def _span(seconds: float) -> str:
+def span(seconds: float) -> str:
     hours, minutes = divmod(round(seconds / 60), 60)
     return (
         f"{seconds:.0f} s" if seconds < 90 else f"{hours} h {minutes:02} min" if hours else f"{minutes} min"
     )
 
 
-def estimate(
-    plan: Plan, gates: Sequence[str], launcher: Launcher, counts: dict[str, int], root: Path, channel: str
-) -> Estimate:
-    """`gates` are those that will be measured, and `counts` their questions or calls."""
-    load_times, step_times = _history(root, channel, plan, counts)
-    starts = list(_starts(plan, gates))
-    loads = (len(starts) + launcher.stops_production) if launcher.starts_servers and starts else 0
-    load_s = median(load_times) if load_times else plan.estimate.load_s
-    steps = {fixed_work.NAME: schedule.planned_starts(plan.fixed_work), accuracy.NAME: 3}
-    parts = list(gates)
+def estimate(job: Job) -> Estimate:
+    """For one round of screening and one finalist. It looks at what runs, but changes nothing."""
+    plan, launcher, counts = job.trials[0].plan, job.launcher, job.inputs.counts
+    launcher.look()
+    gates = [gate for gate in job.gates if gate != accuracy.NAME or gate in counts]
+    arms = len(job.trials) if len(job.trials) > 1 else 0
+    screened = arms and arms + 1  # the baseline is started too
+    starts = screened + len(list(_starts(plan, gates))) if launcher.starts_servers else 0
+    benchmarks = bool(job.plan.arms) and any(kernels.wanted(launcher.sides))
+    down = launcher.stops_production and (starts > 0 or benchmarks)
+    load_times, step_times = _history(job, plan)
+    loads, load_s = starts + down, median(load_times) if load_times else plan.estimate.load_s
+    repeated = {fixed_work.NAME: schedule.planned_starts(plan.fixed_work), accuracy.NAME: 3}
+    steps = {gate: repeated.get(gate, 1) for gate in gates} | {screening.NAME: screened}
     if fixed_work.NAME in gates and launcher.profiles:
-        parts, steps = [*parts, kernel_time.NAME], steps | {kernel_time.NAME: 2}
+        steps[kernel_time.NAME] = 2
     work = sum(
-        steps.get(part, 1)
-        * (median(step_times[part]) if step_times.get(part) else _guess(part, plan, counts))
-        for part in parts
+        count * (median(step_times[part]) if step_times.get(part) else _guess(part, plan, counts))
+        for part, count in steps.items()
     )
     return Estimate(
-        down=launcher.stops_production and bool(starts),
+        down=down,
         loads=loads,
         load_s=load_s,
         seconds=round(loads * load_s + work),
         extra_s=plan.fixed_work.extra_time_s if fixed_work.NAME in gates else 0,
         measured=bool(load_times),
         unbounded=command.NAME in gates and not (step_times.get(command.NAME) or plan.command.timeout_s),
-    )
-
-
-def with_screening(gates: Estimate, plan: Plan, arms: int) -> Estimate:
-    """`gates` is for the one finalist. Before it, each arm and the baseline are started once."""
-    if arms < 2:
-        return gates
-    start_s = gates.load_s + _guess(screening.NAME, plan, {})
-    return replace(
-        gates, loads=gates.loads + arms + 1, seconds=round(gates.seconds + (arms + 1) * start_s), arms=arms
+        arms=arms,
+        screening_s=round(screened * (load_s + _guess(screening.NAME, plan, counts))),
     )
 
 
@@ -104,20 +99,18 @@ def _starts(plan: Plan, gates: Sequence[str]) -> Iterator[str]:
     yield from (role for role, _ in itertools.groupby(itertools.chain(*wanted)))
 
 
-def _history(
-    root: Path, channel: str, plan: Plan, counts: dict[str, int]
-) -> tuple[list[float], dict[str, list[float]]]:
+def _history(job: Job, plan: Plan) -> tuple[list[float], dict[str, list[float]]]:
     """The seconds of earlier loads, and of each gate's steps where they did the same work."""
     loads: list[float] = []
     steps: dict[str, list[float]] = {}
-    for earlier in evidences.all_under(root):
+    for earlier in evidences.all_under(job.root):
         with contextlib.suppress(KilnError, OSError), earlier.reading():
-            if earlier.run["channel"] != channel or earlier.plan.server.runtime != plan.server.runtime:
+            if earlier.run["channel"] != job.channel or earlier.plan.server.runtime != plan.server.runtime:
                 continue
             for part in (*earlier.run["gates"], kernel_time.NAME):
                 done = [step for step in map(earlier.step, earlier.steps_of(part)) if not step["failure"]]
                 loads += [seconds for step in done if (seconds := step.get("load_s"))]
-                if _same_work(part, earlier, plan, counts):
+                if _same_work(part, earlier, plan, job.inputs.counts):
                     steps.setdefault(part, []).extend(step["work_s"] for step in done if "work_s" in step)
     return loads, steps
 

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
+from kiln.deploy.waiting import ServerFailure
 from kiln.errors import KilnError
 from kiln.gate.run.shell import Shell
 from kiln.system.programs import kill_group
@@ -83,7 +84,7 @@ def _stand_guard(reader: int, restore: Callable[[], None]) -> NoReturn:
 def _restore(restore: Callable[[], None]) -> int:
     try:
         restore()
-    except (KilnError, OSError) as error:
+    except (KilnError, OSError, ServerFailure) as error:
         say(f"COULD NOT BRING THE PINNED RELEASE BACK: {error}")
         return 1
     return 0

@@ -7,13 +7,12 @@ import contextlib
 import hashlib
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from pathlib import Path
 
 from kiln.deploy import lock
-from kiln.deploy.waiting import ServerFailure
 from kiln.errors import KilnError
 from kiln.formats.schema import Json
 from kiln.gate import evidence as evidences
@@ -46,17 +45,12 @@ class Finish:
     problems: list[str]  # with bringing the pinned release back
 
 
-def estimate(job: Job) -> downtime.Estimate:
-    """It looks at what runs, but changes nothing."""
-    return downtime.with_screening(_estimate_gates(job), job.plan, len(job.trials))
-
-
 def run(job: Job, *, back_by: datetime | None, reason: str, by: str | None) -> Finish:
     """Run or resume the job, and note each verdict in the ledger."""
     launcher = job.launcher
     with _alone(job):
-        gates = _estimate_gates(job)
-        deadline = Deadline(back_by, gates.load_s if gates.down else 0)
+        expected = downtime.estimate(job)
+        deadline = Deadline(back_by, expected.down, expected.load_s)
         deadline.require_time()
         notebook = Notebook(job.ledger, job.channel, launcher.baseline.digest, reason, by)
         runner = _Runner(job, deadline, notebook, hardware.describe(job.plan.server, launcher.shell))
@@ -64,7 +58,6 @@ def run(job: Job, *, back_by: datetime | None, reason: str, by: str | None) -> F
         launcher.shell.journal = records.note_command
         resuming = any(path.is_dir() for path in records.path.iterdir())
         say(f"{'resuming' if resuming else 'keeping evidence in'} {records.path}")
-        expected = downtime.with_screening(gates, job.plan, len(job.trials))
         say(f"{'from its beginning, ' * resuming}{expected.describe()}")
         if back_by:
             say(f"whatever is left undone, the run ends by {times.utc(back_by)}")
@@ -72,10 +65,10 @@ def run(job: Job, *, back_by: datetime | None, reason: str, by: str | None) -> F
         if expected.arms or fixed_work.NAME in job.gates or long_context.NAME in job.gates:
             _try_load_generator(launcher)
         deadline.require_time()  # the images may have been slow to arrive
-        with guarded(launcher.shell, lambda: _restore(launcher, lambda: _pinned_now(job))) as problems:
+        with guarded(launcher.shell, lambda: _restore(job, expected.down)) as problems:
             try:
                 if isinstance(records, Night):
-                    runner.rank(records, gates.seconds)
+                    runner.rank(records, expected.seconds - expected.screening_s)
                 else:
                     runner.gate(job.trials[0], records)
             except OutOfTime:
@@ -109,8 +102,8 @@ class _Runner:
             "releases": self.job.releases,
             "gates": self.job.gates,
             "hardware": self.hardware,
-            "inputs": trial.inputs.digests,
-            "counts": trial.inputs.counts,
+            "inputs": self.job.inputs.digests,
+            "counts": self.job.inputs.counts,
             "plan": asdict(trial.plan),
             "differences": trial.differences,
             BASELINE: self.job.launcher.baseline.to_json(),
@@ -124,10 +117,8 @@ class _Runner:
             kernels.collect(night, job.launcher)
             servers = Servers(job.launcher, job.plan, job.weights, deadline)
             screening.collect(night, job.plan, servers, lambda: deadline.left() - gates_s)
-        finalists, trials = (
-            screening.judge(night).finalists,
-            {each.candidate.arm: each for each in job.trials},
-        )
+        finalists = screening.judge(night).finalists
+        trials = {each.candidate.arm: each for each in job.trials}
         for arm, share in zip(finalists, ranking.shares(len(finalists)), strict=True):
             evidence = night.finalist(arm)
             if not evidence.has(SEAL):
@@ -141,13 +132,14 @@ class _Runner:
 
     def gate(self, trial: Trial, evidence: Evidence) -> None:
         """Every start here is new, so none of them has had a part in choosing the candidate."""
-        job, candidate, shell = self.job, trial.candidate, self.job.launcher.shell
+        job, candidate = self.job, trial.candidate
         if candidate.weights:
             evidence.write_json(evidences.WEIGHTS, job.weights[candidate.weights].files)
-        shell.journal = evidence.note_command
+        job.launcher.shell.journal = evidence.note_command
         servers = Servers(job.launcher, trial.plan, job.weights, self.deadline)
+        run = Run(evidence, candidate, trial.plan, job.inputs.items, servers, lambda: _hopeless(evidence))
         with self.deadline.enforced():
-            _collect(Run(evidence, candidate, trial.plan, shell.folder, servers, lambda: _hopeless(evidence)))
+            _collect(run)
         result = verdict.judge(evidence)
         evidence.write_json(verdict.FILE, result.to_json())
         evidence.write_text(page.FILE, page.page(evidence, result))
@@ -161,21 +153,12 @@ class _Runner:
 
         def note_early_failures(digest: str) -> None:
             for arm in result.arms:
-                if arm.status in (standings.LOST, standings.FAILED) and not night.finalist(arm.name).has(
-                    SEAL
-                ):
+                left = arm.status in (standings.LOST, standings.FAILED)
+                if left and not night.finalist(arm.name).has(SEAL):
                     self.notebook.note(night.arms[arm.name], digest, passed=False, stage=arm.stage)
 
         if result.is_finished:
             night.seal(note_early_failures)
-
-
-def _estimate_gates(job: Job) -> downtime.Estimate:
-    """For the candidate that has the most to answer."""
-    job.launcher.look()
-    trial = max(job.trials, key=lambda each: len(each.inputs.counts))
-    measured = [gate for gate in job.gates if gate != accuracy.NAME or gate in trial.inputs.counts]
-    return downtime.estimate(trial.plan, measured, job.launcher, trial.inputs.counts, job.root, job.channel)
 
 
 def _collect(run: Run) -> None:
@@ -212,18 +195,17 @@ def _pinned_now(job: Job) -> Side:
     return baseline
 
 
-def _restore(launcher: Launcher, pinned: Callable[[], Side]) -> None:
+def _restore(job: Job, down: bool) -> None:
+    """`down` is false for a run that needs no server, even where production runs."""
+    launcher = job.launcher
     launcher.shell.journal = None  # the evidence may be sealed by now, or its disk full
     if not launcher.stops_production:
         launcher.stop()
-        return
-    side = pinned()
-    say(f"bringing back the pinned release, {side.short_digest}")
-    try:
+    elif down:
+        side = _pinned_now(job)
+        say(f"bringing back the pinned release, {side.short_digest}")
         launcher.restore(side)
-    except ServerFailure as error:
-        raise KilnError(str(error)) from None
-    say("the pinned release is running again")
+        say("the pinned release is running again")
 
 
 def _try_load_generator(launcher: Launcher) -> None:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -40,13 +41,12 @@ class Shell:
         """
         if record and self.journal:
             self.journal({"time": now(), "command": command, "env": dict(env or {})})
-        groups = []
+        with ExitStack() as watching:
 
-        def began(group: int) -> None:
-            groups.append(group)
-            self.watch(group, True)
+            def began(group: int) -> None:
+                watching.callback(self.watch, group, False)
+                self.watch(group, True)
 
-        try:
             return programs.run(
                 ["/bin/sh", "-c", command] if isinstance(command, str) else command,
                 timeout=timeout,
@@ -56,6 +56,3 @@ class Shell:
                 own_group=True,
                 on_start=began,
             )
-        finally:
-            for group in groups:
-                self.watch(group, False)

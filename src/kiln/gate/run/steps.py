@@ -1,11 +1,11 @@
 """A step is one piece of work on one side. It is the unit of evidence, and of resuming."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
+from typing import Any
 
 from kiln.deploy.waiting import ServerFailure
 from kiln.errors import KilnError
@@ -87,7 +87,7 @@ class Run:
     evidence: Evidence
     candidate: Side
     plan: Plan  # as the user wrote it; the copy in the evidence has its keys masked
-    folder: Path  # the plan's
+    inputs: Mapping[str, Sequence[Any]]  # what each gate sends, as it was read before the run
     servers: Servers
     hopeless: Callable[[], bool]  # whether the candidate has failed in a way that no more measuring can mend
     errands: list[Task] = field(default_factory=list)  # later gates' steps, which may use an earlier start

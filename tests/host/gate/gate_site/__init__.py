@@ -123,6 +123,8 @@ class Site:
         kiln("pin", "prod", image, "--model=small", "--ledger", self.ledger)
         if gates:
             kiln("policy", "prod", "--gates", gates, "--ledger", self.ledger)
+            if "accuracy" not in gates:  # a plan that names questions gets that gate
+                self.plan.pop("accuracy", None)
         self.deploy(image)
 
     def script(self, action, **env):

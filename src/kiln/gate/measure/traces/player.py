@@ -5,7 +5,7 @@ import math
 import random
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from kiln.deploy.waiting import ServerFailure
@@ -32,7 +32,7 @@ AS_CHAT = Form(CHAT, lambda parts: json.dumps(chat(parts)))
 
 
 class Player:
-    def __init__(self, api: Api, model: str, agents: list[Agent]) -> None:
+    def __init__(self, api: Api, model: str, agents: Sequence[Agent]) -> None:
         self.api, self.model, self.agents = api, model, agents
         self.costs = self._costs()
         # Each player has its own words, since a server's cache may outlive the server.

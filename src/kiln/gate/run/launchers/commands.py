@@ -148,6 +148,3 @@ class Running(Commands):
 
     def stop(self) -> None:
         pass
-
-    def restore(self, pinned: Side) -> None:
-        pass

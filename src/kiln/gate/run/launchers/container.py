@@ -189,7 +189,7 @@ class Container(Launcher):
     def _service(self, side: Side) -> Service:
         url, site = urlsplit(self.plan.url), self._pinned.site
         bind = "127.0.0.1" if url.hostname in (None, "localhost") else str(url.hostname)
-        port, args = url.port or 80, self.trial_arguments(side)
+        port, args = url.port or (443 if url.scheme == "https" else 80), self.trial_arguments(side)
         if site.on_host_network:
             args = (*args, f"--host={bind}", f"--port={port}")
         named = self.plan.gpus if self.plan.gpus >= 0 else site.gpus
