@@ -158,6 +158,18 @@ def test_streams_keep_the_order_and_pass_on_an_error():
         in_streams(lambda n: 12 // n, [1, 0, 3], 2)
 
 
+def test_streams_that_are_cut_short_wait_for_no_open_request():
+    answered, waits = threading.Event(), []
+
+    def ask(number):
+        waits.append(answered.wait(60) if number else 1 // number)
+
+    with pytest.raises(ZeroDivisionError):
+        in_streams(ask, [0, 1, 2], 3)
+    assert waits == []
+    answered.set()
+
+
 def test_the_load_generators_result_is_found_in_mid_line():
     result = {"date": "today", "completed": 1, "duration": 2.0}
     assert split_output(f'body={{"a": 1}} Mean{json.dumps(result)} TTFT') == (
