@@ -96,9 +96,8 @@ in
       program = "kiln.build.builders.base_report";
       spec = {
         layers = final.baseLayers;
-        system = "${final.system}/root";
         sourceCommit = (pins.find "wheels" "sdist" "vllm").commit or null;
-        wheels = builtins.listToAttrs (map (pin: { inherit (pin) name; value = pin.path; }) wheels);
+        vllm = (pins.find "wheels" "wheel" "vllm").path;
       };
     })
     final.gpu.report

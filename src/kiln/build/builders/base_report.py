@@ -8,9 +8,8 @@ from typing import Any
 
 from kiln.build.builders.conflicts import conflict
 from kiln.errors import KilnError
-from kiln.system import programs
 
-_COMMIT = r"commit_id = .g(\w+)"
+_VERSION_FILE = "vllm/_version.py"
 
 
 def check_overlap(layers: list[Path]) -> None:
@@ -27,62 +26,34 @@ def check_overlap(layers: list[Path]) -> None:
                 raise conflict(path, first_owner, owner)
 
 
-def _find(pattern: str, text: str, what: str) -> str:
-    if not (match := re.search(pattern, text)):
-        raise KilnError(f"cannot read the version of {what} from: {text[:200]!r}")
-    return match[1]
-
-
-def _member(wheel: str, ending: str) -> bytes:
-    with zipfile.ZipFile(wheel) as archive:
-        for name in archive.namelist():
-            if name.endswith(ending):
-                return archive.read(name)
-    raise KilnError(f"{wheel} has no {ending}")
-
-
-def _wheel(wheels: dict[str, str], name: str) -> str:
-    if name not in wheels:
-        raise KilnError(f"nix/locks/wheels.json has no {name}; kiln needs a vLLM that is built for CUDA 13")
-    return wheels[name]
-
-
 def _commits(wheel: str, source: str | None) -> dict[str, str]:
     """A wheel of one's own may state no commit, or another than the source that Marlin is compiled from."""
-    stated = _member(wheel, "vllm/_version.py").decode()
-    if not source:
-        return {"vllm_commit": _find(_COMMIT, stated, "vLLM")}
-    built = re.search(_COMMIT, stated)
-    return {"vllm_commit": built[1] if built else source, "vllm_source_commit": source}
+    with zipfile.ZipFile(wheel) as archive:
+        stated = archive.read(_VERSION_FILE).decode() if _VERSION_FILE in archive.namelist() else ""
+    built = re.search(r"commit_id = .g(\w+)", stated)
+    if not (commit := built[1] if built else source):
+        raise KilnError(f"{wheel} states no commit in {_VERSION_FILE}")
+    return {"vllm_commit": commit, **({"vllm_source_commit": source} if source else {})}
 
 
 def _versions(spec: dict[str, Any]) -> dict[str, str]:
-    usr = Path(spec["system"], "usr")
-
-    def ask(program: Path, flag: str) -> str:
-        loader: list[str | Path] = [
-            usr / "lib64/ld-linux-x86-64.so.2",
-            "--library-path",
-            f"{usr}/lib64:{usr}/lib",
-        ]
-        return programs.run([*loader, program, flag], timeout=None).output
-
-    wheels = spec["wheels"]
-    nvcc = Path("nvcc").absolute()
-    nvcc.write_bytes(_member(_wheel(wheels, "nvidia-cuda-nvcc"), "/bin/nvcc"))
-    runtime = _member(_wheel(wheels, "nvidia-cuda-runtime"), "/cuda_runtime_api.h").decode()
-    cuda = int(_find(r"#define CUDART_VERSION +(\d+)", runtime, "CUDA"))
     abouts = [json.loads(Path(layer, "layer.json").read_bytes()) for layer in spec["layers"]]
     installed = {each["name"]: each["version"] for about in abouts for each in about["packages"]}
+
+    def version(package: str) -> str:
+        if package not in installed:
+            raise KilnError(f"the image has no {package}; kiln needs a vLLM that is built for CUDA 13")
+        return str(installed[package])
+
     return {
-        "vllm": installed["vllm"],
-        **_commits(wheels["vllm"], spec["sourceCommit"]),
-        "torch": installed["torch"],
-        "cuda": f"{cuda // 1000}.{cuda % 1000 // 10}",
-        "flashinfer": installed["flashinfer-python"],
-        "python": _find(r"Python (\S+)", ask(usr / "bin/python3", "--version"), "Python"),
-        "nvcc": _find(r", V([\d.]+)", ask(nvcc, "--version"), "nvcc"),
-        "gcc": _find(r"([\d.]+)", ask(usr / "bin/gcc", "-dumpfullversion"), "gcc"),
+        "vllm": version("vllm"),
+        **_commits(spec["vllm"], spec["sourceCommit"]),
+        "torch": version("torch"),
+        "cuda": ".".join(version("nvidia-cuda-runtime").split(".")[:2]),
+        "flashinfer": version("flashinfer-python"),
+        "python": version("python"),
+        "nvcc": version("nvidia-cuda-nvcc"),
+        "gcc": version("gcc_impl_linux-64"),
     }
 
 
