@@ -12,7 +12,7 @@ import pytest
 import zstandard
 
 from kiln.build import compare
-from kiln.build.builders import base_report, patch_layer, tree_layer, wheel_layer
+from kiln.build.builders import base_report, patch_layer, tree_layer, vllm_source, wheel_layer
 from kiln.build.builders.places import SITE_PACKAGES
 from kiln.errors import KilnError
 
@@ -143,6 +143,18 @@ def test_the_patch_layer_holds_only_what_changed(tmp_path):
 def test_a_patch_that_does_not_apply_is_named(tmp_path):
     with pytest.raises(KilnError, match=r"change\.patch"):
         patched(tmp_path, "a = 0")
+
+
+def test_the_check_of_vllms_names_does_not_see_what_a_patch_has_deleted(tmp_path):
+    deleted = ["vllm/x.py", "vllm/gone/__init__.py", "vllm/gone/y.py"]
+    source = wheel(tmp_path, "vllm", dict.fromkeys([*deleted, "vllm/__init__.py", "vllm/gone_not.py"], "a\n"))
+    patch = tmp_path / "delete.patch"
+    patch.write_text("".join(f"--- a/{path}\n+++ /dev/null\n@@ -1 +0,0 @@\n-a\n" for path in deleted))
+    spec = {"wheels": [source], "patches": [{"name": patch.name, "path": str(patch)}]}
+    patch_layer.build(spec | {"compileCsrc": False, "precompiledFlashinfer": True}, tmp_path / "out")
+    with vllm_source.opened(source["path"], [tmp_path / "out"]) as patched:
+        assert patched.paths == {"vllm/__init__.py", "vllm/gone_not.py"}
+        assert (patched.path_of("vllm.x"), patched.text("vllm/gone/y.py")) == (None, "")
 
 
 def test_a_mismatch_names_the_first_file(tmp_path):

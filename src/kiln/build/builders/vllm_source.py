@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import re
 import tarfile
 import zipfile
 from collections.abc import Iterable, Iterator
@@ -16,19 +17,22 @@ from kiln.errors import KilnError
 
 class Source:
     def __init__(self, wheel: zipfile.ZipFile, patched: dict[str, str]) -> None:
-        self._wheel, self.patched = wheel, patched
-        self.paths = [path for path in {*wheel.namelist(), *patched} if path.endswith(".py")]
+        """`patched` holds the files of the patches' layers, with their whiteouts."""
+        hidden = tuple(f"{path.replace('/.wh.', '/')}/" for path in patched if "/.wh." in path)
+        kept = (path for path in wheel.namelist() if not f"{path}/".startswith(hidden))
+        self._wheel = wheel
+        self.patched = {path: text for path, text in patched.items() if "/.wh." not in path}
+        self.paths = {path for path in (*kept, *self.patched) if path.endswith(".py")}
         self.tree = functools.cache(self._tree)
 
     def text(self, path: str) -> str:
         if path in self.patched:
             return self.patched[path]
-        return self._wheel.read(path).decode() if path in self._wheel.NameToInfo else ""
+        return self._wheel.read(path).decode() if path in self.paths else ""
 
     def path_of(self, module: str) -> str | None:
         stem = module.replace(".", "/")
-        places = (f"{stem}.py", f"{stem}/__init__.py")
-        return next((path for path in places if path in self.patched or path in self._wheel.NameToInfo), None)
+        return next((path for path in (f"{stem}.py", f"{stem}/__init__.py") if path in self.paths), None)
 
     def _tree(self, path: str) -> ast.Module:
         try:
@@ -42,7 +46,9 @@ def _files(layer: Path) -> dict[str, str]:
         return {
             member.name.removeprefix(f"{SITE_PACKAGES}/"): file.read().decode(errors="replace")
             for member in archive
-            if member.isreg() and member.name.endswith(".py") and (file := archive.extractfile(member))
+            if member.isreg()
+            and re.search(r"\.py$|/\.wh\.", member.name)
+            and (file := archive.extractfile(member))
         }
 
 
