@@ -79,6 +79,6 @@ let
     };
 in
 {
-  inherit defaultTarget forTarget mkArm overlays targets;
+  inherit forTarget mkArm overlays targets;
   inherit (forTarget defaultTarget) arm arms;
 }

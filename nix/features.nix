@@ -2,7 +2,7 @@
 let
   inherit (builtins) attrNames concatMap elem filter head replaceStrings;
   inherit (import ./util.nix) optional stems unique;
-  inherit (import ./spelling.nix) hint only;
+  inherit (import ./spelling.nix) filled hint;
 
   folder = ../src/kiln_vllm/features;
   dashed = path: replaceStrings [ "_" ] [ "-" ] (builtins.unsafeDiscardStringContext (baseNameOf path));
@@ -28,15 +28,13 @@ let
     let
       name = dashed path;
       what = "the feature ${name}'s feature.toml";
-      manifest = defaults // only what (attrNames defaults) (fromTOML (builtins.readFile (path + "/feature.toml")));
-      missing = filter (key: manifest.${key} == null) (attrNames manifest);
+      manifest = filled what defaults (fromTOML (builtins.readFile (path + "/feature.toml")));
       # A patch may lie in the feature's folder, and so may its CUDA.
       patch = stem: head (filter builtins.pathExists [ (path + "/${stem}.patch") ] ++ [ (../patches + "/${stem}.patch") ]);
     in
     if builtins.match "[a-z][a-z0-9_]*" (baseNameOf path) == null then
       throw "a feature's folder is a Python package, so ${baseNameOf path} must be named with a-z, 0-9 and _"
     else if !isFeature path then throw "the feature ${name} has no feature.toml that git tracks"
-    else if missing != [ ] then throw "${what} lacks '${head missing}'"
     else if !elem manifest.reports [ "" "rank" "server" ] then throw "${what}: reports must be rank or server"
     else if manifest.switch != "" && manifest.reports == "" then
       throw "${what} has a switch, so it must say who reports whether it is active: reports = \"rank\" or \"server\""
@@ -53,8 +51,6 @@ let
     else read own.${given} or (throw "git tracks no feature '${given}', so `git add` its folder if it is new; ${hint given (attrNames own)}");
 in
 rec {
-  names = attrNames own;
-
   # These features and those that they require, each once.
   resolve = given:
     let

@@ -2,10 +2,9 @@
 final:
 let
   inherit (import ./util.nix) optional pick;
-  inherit (import ./spelling.nix) only;
+  inherit (import ./spelling.nix) filled;
   inherit (final) layer pins run;
-  defaults = { lists = [ ]; patched = false; partial = false; };
-  inherit (defaults // only "precompile" (builtins.attrNames defaults) final.precompile) lists patched partial;
+  inherit (filled "precompile" { lists = [ ]; patched = false; partial = false; } final.precompile) lists patched partial;
   site = root: "${root}/${final.sitePackages}";
 
   compiling = (import ./imports.nix ../src).closure [ "kiln_vllm.jit.compiling" ];

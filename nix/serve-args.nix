@@ -2,10 +2,14 @@
 # out, a list gives several words, and an attribute set is JSON.
 args:
 let
-  word = value: if builtins.isString value then value else builtins.toJSON value;
   words = name:
     let
       value = args.${name};
+      word = each:
+        if builtins.isString each then each
+        else if builtins.isPath each then
+          throw "serve.args.${name} is a file that the image lacks; add it with extraLayers, and give its path there as a string"
+        else builtins.toJSON each;
     in
     if value == null then [ ]
     else if builtins.isBool value then [ (if value then "--${name}" else "--no-${name}") ]

@@ -42,4 +42,12 @@ rec {
     if !builtins.isAttrs set then throw "${what} must be an attribute set, not a ${builtins.typeOf set}"
     else if unknown == [ ] then set
     else throw "${what} has no attribute '${head unknown}'; ${hint (head unknown) known}";
+
+  # `set` over its `defaults`, in which null stands for an attribute that must be given.
+  filled = what: defaults: set:
+    let
+      whole = defaults // only what (attrNames defaults) set;
+      missing = filter (key: whole.${key} == null) (attrNames whole);
+    in
+    if missing == [ ] then whole else throw "${what} lacks '${head missing}'";
 }

@@ -1,15 +1,7 @@
 # A target's file, checked and with its defaults filled in. docs/build/targets.md describes each attribute.
 name: given:
 let
-  inherit (import ./spelling.nix) only;
-
-  # null stands for an attribute that must be given.
-  fill = path: defaults: set:
-    let
-      filled = defaults // only "the target ${name}${path}" (builtins.attrNames defaults) set;
-      missing = builtins.filter (key: filled.${key} == null) (builtins.attrNames filled);
-    in
-    if missing == [ ] then filled else throw "the target ${name}${path} lacks '${builtins.head missing}'";
+  fill = path: (import ./spelling.nix).filled "the target ${name}${path}";
 
   top = fill "" {
     inherit name;

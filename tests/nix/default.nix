@@ -17,6 +17,7 @@ let
       expr = serveArgs { a = true; b = false; c = null; d = 4; e = "x y"; f = { g = [ 1 ]; }; h = [ "i" 2 ]; };
       expected = [ "--a" "--no-b" "--d" "4" "--e" "x y" "--f" ''{"g":[1]}'' "--h" "i" "2" ];
     };
+    aFileIsNoFlagsValue = { expr = fails (serveArgs { chat-template = ./default.nix; }); expected = true; };
     overlaysSeeTheFinalScope = {
       expr = (extend (final: { a = 1; b = final.a + 1; }) [ (final: prev: { a = prev.a * 10; }) ]).b;
       expected = 11;
