@@ -75,6 +75,9 @@ def test_a_patch_that_does_not_fit_exactly_is_named(file, message):
         (PATCH + b"diff --git a/y b/y\nindex 1234567..89abcde 100644\n", "the change to y is missing"),
         (PATCH + b"-- \n@@ -9 +9 @@\n-a\n+b\n", "this hunk belongs to no file"),
         (b"diff --git a/y b/y\nindex 12..34\nGIT binary patch\nliteral 9\nAxxxxx\n\n", "is damaged"),
+        (PATCH.replace(b"b/vllm/x.py", rb'"b/vllm/\x.py"'), "line 3: a file's name here is not quoted"),
+        (PATCH + b"old mode 100644\nnew mode 100755\n", "line 11: this line belongs to no file's diff"),
+        (PATCH + b"diff --git a/y b/y\n", "is the patch cut short"),
         (b"--- /dev/null\n+++ b/vllm/x.py\n@@ -0,0 +1 @@\n+x\n", "already exists"),
     ],
 )

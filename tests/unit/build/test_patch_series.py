@@ -188,6 +188,7 @@ def test_a_new_patch_needs_its_header(project):
             lambda project: shutil.copytree(project.trees / "late/vllm", project.trees / "late/other"),
             "--with other",
         ),
+        (lambda project: (project.trees / "late/new.py").write_text("new = 1\n"), "new.py is outside what"),
         (lambda project: (project.trees / "late/vllm/x.py").write_text(EARLY), "holds no change"),
         (lambda project: rewrite(project.late, "fifteen", "quinze"), "late.patch has changed since"),
         (lambda project: project.wheel.write_text("not a zip"), "cannot be read as a wheel"),

@@ -44,16 +44,14 @@ def open_tree(
         parsed = read(patch)
         placement = locate(parsed, over(base, pinned.read), pinned.search)
         header, changed, conflicts = parsed.header, base | placement.files, placement.conflicts
-        tops |= {
-            path.partition("/")[0] for change in parsed.files for path in (change.path, change.source) if path
-        }
+        tops |= {_top(path) for change in parsed.files for path in (change.path, change.source) if path}
     for top in extra:
         if not _unpatched(pinned, changed, {top}):
             raise KilnError(f"the image has no package {top}; give the name that Python imports, or csrc")
     if any(is_compiled(top) or is_compiled(f"{top}/") for top in tops):
         tops |= {"CMakeLists.txt", "cmake", "csrc"}
     before = _unpatched(pinned, base, tops)
-    files = before | {path: file for path, file in changed.items() if path.partition("/")[0] in tops}
+    files = before | {path: file for path, file in changed.items() if _top(path) in tops}
     stamp = "\n".join([_stamp(before), *sorted(tops)])
     if conflicts:
         listed = "".join(f"    {conflict}\n" for conflict in conflicts)
@@ -85,13 +83,10 @@ def save_tree(tree: Path, pinned: Pinned, earlier: Sequence[Path], patch: Path) 
     old = read(patch).files if patch.exists() else ()
     own = {change.path: change.source or change.path for change in old}
     found = {path for path in folder.paths(tree) if path in own or not _LITTER.search(path)} - {HEADER}
-    if strays := sorted(path for path in found if path.partition("/")[0] not in tops and "/" in path):
-        raise KilnError(
-            f"{tree / strays[0]} is outside what was unpacked; move it away, or open the patch with "
-            f"`--with {strays[0].partition('/')[0]}`"
-        )
-    wanted = {path for path in found if path.partition("/")[0] in tops} | before.keys()
-    body = diff(before.get, {path: folder.read(tree, path) for path in wanted}, own)
+    if strays := sorted(path for path in found if _top(path) not in tops):
+        mend = f", or open the patch with `--with {_top(strays[0])}`" if "/" in strays[0] else ""
+        raise KilnError(f"{tree / strays[0]} is outside what was unpacked; move it away{mend}")
+    body = diff(before.get, {path: folder.read(tree, path) for path in found | before.keys()}, own)
     if not body:
         raise KilnError(f"{tree} holds no change; to drop a patch, take it out of its overlay and delete it")
     header = normalise(textfile.read_bytes(tree / HEADER), HEADER).replace(b"\r\n", b"\n").strip()
@@ -157,14 +152,15 @@ def applied(pinned: Pinned, patches: Sequence[Path]) -> Changed:
     return changed
 
 
-def _paths(pinned: Pinned, changed: Changed, tops: set[str]) -> set[str]:
-    upstream = {path for top in tops for path in [*pinned.under(top)] or [top]}
-    return upstream | {path for path in changed if path.partition("/")[0] in tops}
+def _top(path: str) -> str:
+    return path.partition("/")[0]
 
 
 def _unpatched(pinned: Pinned, base: Changed, tops: set[str]) -> dict[str, File]:
+    paths = {path for top in tops for path in [*pinned.under(top)] or [top]}
+    paths |= {path for path in base if _top(path) in tops}
     patched = over(base, pinned.read)
-    return {path: file for path in sorted(_paths(pinned, base, tops)) if (file := patched(path))}
+    return {path: file for path in sorted(paths) if (file := patched(path))}
 
 
 def _stamp(files: Mapping[str, File]) -> str:

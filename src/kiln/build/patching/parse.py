@@ -23,7 +23,11 @@ _LEFT_OUT = re.compile(
 
 def parse(name: str, data: bytes) -> Patch:
     """Parse one patch file, which may hold several commits. `name` is used in messages."""
-    return _Reader(name, normalise(data, name)).patch()
+    reader = _Reader(name, normalise(data, name))
+    try:
+        return reader.patch()
+    except UnicodeError:
+        raise reader.error("a file's name here is not quoted as git quotes one") from None
 
 
 def read(path: Path) -> Patch:
@@ -114,6 +118,10 @@ class _Reader:
                 raise self.error(f"diff left out a change ({said!r}); use `git diff --no-index --binary`")
             elif line.startswith((b"diff --cc ", b"diff --combined ")):
                 raise self.error("this is a merge's diff, which cannot be applied; use `git diff BASE HEAD`")
+            elif _GIT_LINE.match(line):
+                raise self.error(
+                    "this line belongs to no file's diff; is the patch cut short, or a line lost?"
+                )
             elif line.strip() and line.startswith((b"+", b"-", b" ", b"@@")):
                 raise self.error("this line is outside any hunk; the counts in the @@ line above are wrong")
             else:
