@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kiln.build import places
 from kiln.build.setup import apt
-from kiln.formats.oci import blob_path
+from kiln.formats.oci import blob_path, short
 from kiln.system import files, locks, programs
 
 FOLDER = "KILN_TEST_PODMAN"
@@ -40,9 +40,8 @@ class Podman:
     def load(self, layout: Path) -> str:
         """The image id of an OCI layout. Unpacking its base layers takes minutes, the first time."""
         digest = json.loads((layout / "record.json").read_bytes())["digest"]
-        image = str(json.loads((layout / blob_path(digest)).read_bytes())["config"]["digest"]).partition(":")[
-            2
-        ]
+        manifest = json.loads((layout / blob_path(digest)).read_bytes())
+        image: str = manifest["config"]["digest"].removeprefix("sha256:")
         (self.folder / "used").mkdir(parents=True, exist_ok=True)
         (self.folder / "used" / image).touch()
         if not self._run("image", "exists", image).ok:
@@ -51,8 +50,8 @@ class Podman:
                 locks.held(self.folder / "loading", "loading an image", timeout=None),
                 files.scratch() as folder,
             ):
-                # podman names the image for the path, and a name cannot hold the + of combined arms.
-                (folder / (name := layout.resolve().name.replace("+", "-"))).symlink_to(layout.resolve())
+                # podman names the image for the path, and an arm's own may hold + or capitals.
+                (folder / (name := f"kiln-{short(image)}")).symlink_to(layout.resolve())
                 self._run("pull", "--quiet", f"oci:{name}", cwd=folder).require(f"cannot load {layout}")
         return image
 

@@ -53,14 +53,9 @@ def _install(name: str, pins: Sequence[Pin]) -> Path:
 def _host_loads_them() -> bool:
     """NixOS has no loader where other Linux programs look for one, or a stub that only says so."""
     try:
-        return programs.run([_LOADER, "--help"], timeout=None).status != 127 or _is_old_glibc()
+        return programs.run([_LOADER, "--verify", _LOADER], timeout=None).status != 127
     except programs.CannotRun:
         return False
-
-
-def _is_old_glibc() -> bool:
-    """Before 2.33 the loader took --help for a program, and failed as the stub does."""
-    return _LOADER.resolve().name.startswith("ld-2.")
 
 
 def installed(program: str, folder: Path | None = None) -> Path:
