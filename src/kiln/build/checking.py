@@ -1,6 +1,5 @@
 """Everything that `kiln check` runs."""
 
-import json
 import os
 import shutil
 import time
@@ -18,7 +17,7 @@ from kiln.system.progress import say
 from kiln.system.text import duration
 
 _CHECKS = "checks.x86_64-linux"
-_NEED_NO_IMAGE = ("lint", "types", "unit")
+_NEED_NO_IMAGE = "lint types unit"
 _HOST = ("tests/host", "tests/gpu")
 # Checkouts, kits and unpacked trees would otherwise pile up until the run ends.
 _DROP_FILES = "--override-ini=tmp_path_retention_policy=failed"
@@ -29,18 +28,13 @@ _NO_TESTS = 5  # pytest's status
 
 def _sandboxed(flake: Flake, fast: bool, keyword: str | None) -> bool:
     """Whether any test ran. Nix keeps the result of a check whose files have not changed."""
-    chosen = "check" if keyword is None else f"check.matching {nix.string(keyword)}"
-    names = flake.evaluate(_CHECKS, "builtins.mapAttrs (_: check: check ? matching)")
-    wanted = [
-        name
-        for name, has_tests in names.items()
-        if (name in _NEED_NO_IMAGE or not fast) and (has_tests or keyword is None)
-    ]
-    listed = " ".join(map(json.dumps, wanted))
-    derivations = flake.evaluate(
-        _CHECKS, f"all: map (name: let check = all.${{name}}; in ({chosen}).drvPath) [ {listed} ]"
-    )
-    results = dict(zip(wanted, flake.realise(derivations, keep_going=True), strict=True))
+    checks = f"{{ inherit (all) {_NEED_NO_IMAGE}; }}" if fast else "all"
+    chosen = "check.drvPath"
+    if keyword is not None:
+        chosen = f"if check ? matching then (check.matching {nix.string(keyword)}).drvPath else null"
+    found = flake.evaluate(_CHECKS, f"all: builtins.mapAttrs (_: check: {chosen}) {checks}")
+    wanted = {name: derivation for name, derivation in found.items() if derivation}
+    results = dict(zip(wanted, flake.realise(list(wanted.values()), keep_going=True), strict=True))
     for name, log in results.items():
         print(f"{name}: {'; '.join(log.read_text().splitlines())}", flush=True)
     return any(word in log.read_text() for log in results.values() for word in (" passed", " skipped"))

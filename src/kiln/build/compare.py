@@ -21,14 +21,8 @@ def _entries(blob: Path) -> Iterator[tuple[str, dict[str, object]]]:
             if member.isfile() and (contents := archive.extractfile(member)):
                 while block := contents.read(1 << 20):
                     digest.update(block)
-            owner = (member.uid, member.gid)
-            about = {
-                "contents": digest.digest(),
-                "link": member.linkname,
-                "mode": member.mode,
-                "time": member.mtime,
-            }
-            yield member.name, {**about, "owner": owner}
+            about = {"contents": digest.digest(), "link": member.linkname, "mode": member.mode}
+            yield member.name, {**about, "time": member.mtime, "owner": (member.uid, member.gid)}
 
 
 def layers(first: Path, second: Path) -> str:
@@ -64,14 +58,11 @@ def trees(first: Path, second: Path, name: str = ".") -> str | None:
     return None if (first.stat().st_mode ^ second.stat().st_mode) & 0o100 == 0 else f"{name} differs in mode"
 
 
-def _blob(layout: Path, digest: str) -> Path:
-    return layout / blob_path(digest)
-
-
 def _read(layout: Path) -> tuple[str, list[str]]:
     try:
         digest = json.loads((layout / "index.json").read_bytes())["manifests"][0]["digest"]
-        return digest, [layer["digest"] for layer in json.loads(_blob(layout, digest).read_bytes())["layers"]]
+        manifest = json.loads((layout / blob_path(digest)).read_bytes())
+        return digest, [layer["digest"] for layer in manifest["layers"]]
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise KilnError(f"{layout} is not an OCI layout: {error}") from None
 
@@ -83,7 +74,7 @@ def layouts(first: Path, second: Path) -> str | None:
         return None
     for number, (mine, theirs) in enumerate(zip(one, other, strict=False), 1):
         if mine != theirs:
-            return f"layer {number}: {layers(_blob(first, mine), _blob(second, theirs))}"
+            return f"layer {number}: {layers(first / blob_path(mine), second / blob_path(theirs))}"
     if len(one) != len(other):
         return f"one has {len(one)} layers and the other {len(other)}"
     return "the layers are the same, but the configuration is not"

@@ -1,16 +1,12 @@
 """The manifests of kiln's own features, as the table that the docs show."""
 
-import sys
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 from kiln.build import places
+from kiln.build.pins.wanted import read_toml
+from kiln.errors import KilnError
 from kiln.formats.schema import Json
-from kiln.system import textfile
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 _HEAD = """# The features
 
@@ -22,9 +18,15 @@ Each manifest also says why its feature exists and when it can go; `./kiln featu
 """
 
 
+def _manifest(path: Path) -> Json:
+    if "summary" not in (manifest := read_toml(path, str(path))):
+        raise KilnError(f"{path} lacks 'summary'")
+    return manifest
+
+
 def manifests() -> dict[str, Json]:
     paths = sorted(places.PACKAGE.with_name("kiln_vllm").glob("features/*/feature.toml"))
-    return {path.parent.name.replace("_", "-"): tomllib.loads(textfile.read_text(path)) for path in paths}
+    return {path.parent.name.replace("_", "-"): _manifest(path) for path in paths}
 
 
 def _code(words: Iterable[str]) -> str:

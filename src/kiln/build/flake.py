@@ -1,7 +1,6 @@
 """Set up, evaluate and build kiln's flake."""
 
 import hashlib
-import json
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,8 +9,8 @@ from typing import Any
 from urllib.parse import quote
 
 from kiln.build import places, source
+from kiln.build.locking.project import Project
 from kiln.build.patching import edit
-from kiln.build.pins import lockfile, wanted
 from kiln.build.setup import nix, store
 from kiln.errors import KilnError, UsageError
 from kiln.formats import schema
@@ -51,34 +50,34 @@ class Flake:
     def evaluate(self, attribute: str, function: str = "x: x") -> Any:
         return nix.evaluate(f"{self.url}#{attribute}", "--apply", function)
 
-    def arms(self) -> list[str]:
-        return sorted(summaries(self.root / "overlays"))
-
     def targets(self) -> list[str]:
-        return sorted(summaries(self.root / "targets"))
+        return list(summaries(self.root / "targets"))
 
-    def require_target(self, target: str) -> None:
+    def _arms_over(self, target: str) -> str:
         _require("target", target, self.targets())
+        return f"(lib.forTarget {nix.string(target)})"
+
+    def of_each_arm(self, expression: str, target: str = DEFAULT) -> Any:
+        """The value of a Nix expression of `arm`, by the arm's name."""
+        arms = f"{self._arms_over(target)}.arms"
+        nix.ensure()
+        return self.evaluate("lib", f"lib: builtins.mapAttrs (_: arm: {expression}) {arms}")
 
     def require_current(self) -> None:
         """An image must not silently lack an edit that its builder has made."""
         edit.require_saved(places.flake())
-        locks = self.root / "nix/locks"
-        requests = wanted.requests(wanted.load(locks / "wanted.toml"), [])
-        for name in wanted.OWN_SETS:
-            if not wanted.is_answered(requests[name], lockfile.request(locks / f"{name}.json")):
-                raise KilnError("nix/locks/wanted.toml is not what is locked; run `kiln lock --sync`")
+        if not Project(self.root, self.root / "nix/locks").is_locked():
+            raise KilnError("nix/locks/wanted.toml is not what is locked; run `kiln lock --sync`")
 
     def derivation(self, arm: str, part: str = "image", target: str = DEFAULT, overlay: str = "") -> str:
         """The derivation of one attribute of an arm. `a+b` names a combination. `overlay` is laid on top."""
-        self.require_target(target)
+        scope = f"{self._arms_over(target)}.arm {nix.string(arm)}"
         for name in arm.split("+"):
-            _require("arm", name, self.arms())
+            _require("arm", name, summaries(self.root / "overlays"))
         if "stock" in arm.split("+") and arm != "stock":
             raise UsageError("stock is upstream without the port, so it cannot be combined with another arm")
         self.require_current()
         nix.ensure()
-        scope = f"(lib.forTarget {json.dumps(target)}).arm {json.dumps(arm)}"
         scope = f"({scope}).extend ({overlay})" if overlay else scope
         self.prepare("lib", f"lib: [ ({scope}).image ]")
         return str(self.evaluate("lib", f"lib: (({scope}).{part}).drvPath"))
@@ -93,7 +92,7 @@ class Flake:
     def realise(
         self, derivations: Sequence[str], link: Path | None = None, *, keep_going: bool = False
     ) -> list[Path]:
-        store.provide(derivations, *self.locks)
+        store.provide(derivations, self.locks)
         options = ["--add-root", str(link), "--indirect"] if link else ["--no-gc-warning"]
         options += ["--keep-going"] if keep_going else []
         nix.show(

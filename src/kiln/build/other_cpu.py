@@ -62,7 +62,7 @@ def _described(derivation: str) -> dict[str, Any]:
     return {
         "env": {name: value for name, value in shown["env"].items() if name != "out"},
         "command": [shown["builder"], *shown["args"]],
-        "spec": json.loads(shown["env"]["spec"]),
+        "spec": json.loads(shown["env"].get("spec", "{}")),  # a user's own derivation has none
         "inputs": built + [path for path in references if not path.endswith(".drv")],
         "out": shown["env"]["out"],
     }
@@ -71,16 +71,7 @@ def _described(derivation: str) -> dict[str, Any]:
 def _emulated(step: dict[str, Any], scratch: Path) -> Path:
     program = nix.run("nix-store", "--add", qemu()).strip()
     (file := scratch / "step.json").write_text(json.dumps(step | {"qemu": program, "cpu": CPU}))
-    command = [
-        "nix-build",
-        "--expr",
-        _EMULATED,
-        "--argstr",
-        "file",
-        str(file),
-        "--out-link",
-        str(scratch / "result"),
-    ]
+    command = ["nix-build", "--expr", _EMULATED, "--argstr", "file", str(file), "-o", f"{scratch}/result"]
     nix.show(*command, failure=f"{step['env']['name']} failed on an emulated {CPU}; the cause is above")
     return (scratch / "result").resolve()
 
@@ -124,7 +115,7 @@ def again(derivations: Sequence[str]) -> list[str]:
     """Raise unless these built steps are the same on another CPU. Returns the names of those that ran."""
     steps = [_described(each) for each in derivations]
     for step in steps:
-        if flag := _NATIVE.search(step["env"]["spec"]):
+        if flag := _NATIVE.search(json.dumps(step["env"])):
             raise KilnError(
                 f"{step['env']['name']} is compiled with {flag[0]}, so it follows the builder's CPU"
             )

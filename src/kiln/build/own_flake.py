@@ -10,13 +10,14 @@ from typing import Any
 
 from kiln.build import flake, places, source
 from kiln.build.locking.project import Project
-from kiln.build.pins import lockfile, wanted
 from kiln.build.setup import nix, store
 from kiln.errors import KilnError, UsageError
 from kiln.formats import schema
 from kiln.formats.target import DEFAULT
 from kiln.system import files
 from kiln.system.progress import say
+
+_PACKAGES = "packages.x86_64-linux"
 
 
 def _copy(folder: Path, copy: Path) -> None:
@@ -25,7 +26,7 @@ def _copy(folder: Path, copy: Path) -> None:
     if source.in_git(folder):
         source.copy_checkout(folder, copy)
     else:
-        shutil.copytree(folder, copy, symlinks=True, ignore=shutil.ignore_patterns("result", "result-*"))
+        shutil.copytree(folder, copy, symlinks=True)
     if not (copy / "flake.nix").exists():
         raise KilnError(f"a flake sees only files that git tracks; run `git add` in {folder}")
 
@@ -81,9 +82,8 @@ def _require_locked(folder: Path, staged: Project) -> None:
     ]
     if untracked := [name for name in own if not (staged.locks / name).exists()]:
         raise KilnError(f"git does not track {', '.join(untracked)}; run `git add nix/locks` in {folder}")
-    for name, request in wanted.requests(staged.wanted(), []).items() if "wanted.toml" in own else []:
-        if not wanted.is_answered(request, lockfile.request(staged.lock(name))):
-            raise KilnError(f"wanted.toml is not what is locked; run `kiln lock --flake {folder} --sync`")
+    if "wanted.toml" in own and not staged.is_locked():
+        raise KilnError(f"wanted.toml is not what is locked; run `kiln lock --flake {folder} --sync`")
 
 
 @dataclass(frozen=True)
@@ -94,26 +94,20 @@ class OwnFlake(flake.Flake):
     def locks(self) -> list[Path]:
         return [self.kiln / "nix/locks", self.root / "nix/locks"]
 
-    def _images(self) -> list[str]:
-        names: list[str] = self.evaluate("packages.x86_64-linux", "builtins.attrNames")
-        return names
-
     def derivation(self, arm: str, part: str = "image", target: str = DEFAULT, overlay: str = "") -> str:
         """`arm` names one of the flake's packages. As in kiln's, `image-` may be left off.
 
         The flake has chosen the target.
         """
-        names = self._images()
+        names = self.evaluate(_PACKAGES, "builtins.attrNames")
         choices = (arm, f"{part}-{arm}", *([part] if arm == "default" else []))
         if not (name := next((each for each in choices if each in names), None)):
             mend = schema.suggestion(arm, names) or f"it has {', '.join(names) or 'none'}"
             raise UsageError(f"your flake has no package {arm!r}; {mend}")
-        self.prepare("packages.x86_64-linux", f"all: [ (builtins.getAttr {json.dumps(name)} all) ]")
-        about = self.evaluate(
-            "packages.x86_64-linux",
-            f"all: let it = builtins.getAttr {json.dumps(name)} all; "
-            'in { path = it.drvPath or null; spec = it.spec or "{}"; }',
-        )
+        package = f"(builtins.getAttr {nix.string(name)} all)"
+        self.prepare(_PACKAGES, f"all: [ {package} ]")
+        facts = f'all: {{ path = {package}.drvPath or null; spec = {package}.spec or "{{}}"; }}'
+        about = self.evaluate(_PACKAGES, facts)
         if not (state := json.loads(about["spec"]).get("source")):
             raise KilnError(f"your flake's package {name} is not the `.image` of one of kiln's arms")
         if "flake" not in state:
@@ -125,9 +119,9 @@ class OwnFlake(flake.Flake):
 
     def set_up(self) -> None:
         """Add the pinned files that its packages need, after which plain `nix build` works."""
-        self.prepare("packages.x86_64-linux", "builtins.attrValues")
+        self.prepare(_PACKAGES, "builtins.attrValues")
         paths = 'all: builtins.catAttrs "drvPath" (builtins.attrValues all)'
-        store.provide(self.evaluate("packages.x86_64-linux", paths), *self.locks)
+        store.provide(self.evaluate(_PACKAGES, paths), self.locks)
 
 
 @contextmanager

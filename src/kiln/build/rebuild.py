@@ -18,8 +18,7 @@ def name(derivation: str) -> str:
 
 def steps(derivation: str, *locks: Path) -> list[str]:
     """The derivations behind one, bar the pins, each after those that it needs."""
-    sets = [pins for folder in locks for pins in lockfile.read_all(folder).values()]
-    pinned = {seed.NAME, *(pin.file for pins in sets for pin in pins)}
+    pinned = {seed.NAME, *(pin.file for pin in lockfile.read_all(locks))}
     closure = nix.run("nix-store", "--query", "--requisites", derivation).split()
     return [path for path in closure if path.endswith(".drv") and name(path) not in pinned]
 

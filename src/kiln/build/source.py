@@ -23,17 +23,14 @@ def _git(root: Path, *arguments: str) -> programs.Finished:
     return programs.run(["git", "-C", root, *arguments], timeout=None)
 
 
-def _listed(root: Path, *arguments: str) -> list[str]:
-    names = _git(root, "ls-files", "-z", *arguments).require(f"cannot list the files of {root}").stdout
+def files_in(root: Path, *options: str) -> list[str]:
+    """Those that git tracks, or that these options of `git ls-files` choose."""
+    names = _git(root, "ls-files", "-z", *options).require(f"cannot list the files of {root}").stdout
     return sorted({os.fsdecode(name) for name in names.split(b"\0") if name})
 
 
-def tracked(root: Path) -> list[str]:
-    return _listed(root)
-
-
 def name_untracked(root: Path, *parts: str) -> None:
-    names = _listed(root, "--others", "--exclude-standard", "--", *parts)
+    names = files_in(root, "--others", "--exclude-standard", "--", *parts)
     if names := [name for name in names if not (name.startswith("result") and (root / name).is_symlink())]:
         more = f" and {len(names) - 10} more" if len(names) > 10 else ""
         say(f"left out until you `git add` them: {', '.join(names[:10])}{more}")
@@ -53,17 +50,17 @@ def revision(root: Path) -> dict[str, Any]:
 def copy_checkout(root: Path, copy: Path, *parts: str) -> None:
     """Copy what git tracks, and name what it does not in these parts, or in any."""
     copy.mkdir()
-    for name in tracked(root):
-        if (root / name).is_file():
+    for name in files_in(root):
+        if (root / name).is_symlink() or (root / name).is_file():
             (copy / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(root / name, copy / name)
+            shutil.copy(root / name, copy / name, follow_symlinks=False)
     name_untracked(root, *parts)
     (copy / "revision.json").write_text(json.dumps(revision(root)))
 
 
 def copy_flake(root: Path, copy: Path) -> None:
     if (root / ".git").exists():
-        copy_checkout(root, copy, *IMAGE_SOURCES)
+        copy_checkout(root, copy, *IMAGE_SOURCES, "src", "tests")
         return
     shutil.copytree(root, copy, ignore=shutil.ignore_patterns("__pycache__", ".*", "result", "result-*"))
     for folder, _, _ in os.walk(copy):  # those of the Nix store are read-only

@@ -26,6 +26,15 @@ def add_choice(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_locking(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--source", type=Path, metavar="SDIST|TREE", help="the source that WHEEL was built from"
+    )
+    parser.add_argument(
+        "--ignore-as-of", action="store_true", help="lock through an index that gives no upload times"
+    )
+
+
 def out_link(path: Path) -> Path:
     if (link := path.absolute()).exists() and not link.is_symlink():
         raise KilnError(f"{link} exists and is not a link to a build; move it")

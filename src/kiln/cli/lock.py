@@ -7,10 +7,12 @@ are kept, so that `kiln patch edit` can mend it against them.
 """
 
 import argparse
+from dataclasses import asdict
 from pathlib import Path
 
 from kiln.build import own_flake, patches
 from kiln.build.locking import move
+from kiln.build.locking.relock import Order
 from kiln.build.patching import report
 from kiln.cli import _building, _options
 from kiln.errors import UsageError
@@ -27,28 +29,23 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     what.add_argument("--sync", action="store_true", help="resolve only what was edited in wanted.toml")
     parser.add_argument(
-        "--source", type=Path, metavar="SDIST|TREE", help="the source that WHEEL was built from"
-    )
-    parser.add_argument(
         "--flake", type=Path, metavar="DIR", help="lock what your own flake adds to kiln's pins"
     )
-    parser.add_argument(
-        "--ignore-as-of", action="store_true", help="lock through an index that gives no upload times"
-    )
+    _building.add_locking(parser)
     _options.add_json(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     if args.packages and (args.sync or args.vllm is not None):
         raise UsageError("PACKAGE goes with neither --sync nor --vllm; run them one after the other")
-    order = move.Order(args.sync, args.packages, args.vllm, args.source, args.ignore_as_of)
+    order = Order(args.sync, args.packages, args.vllm, args.source, args.ignore_as_of)
     # Pinning one more tool should not cost a download of vLLM.
     series = {} if args.sync or args.packages or args.flake else patches.series()
     with own_flake.project(args.flake) as project, move.moved(project, order) as fresh:
         changes = move.changes(project, fresh)
         verdicts = report.report(series, patches.pinned(fresh.locks)) if series else []
     if args.json:
-        _options.print_json({"changes": changes, "patches": report.as_json(verdicts)})
+        _options.print_json({"changes": changes, "patches": list(map(asdict, verdicts))})
         return 0
     table(map(_building.pin_row, changes), indent="", widths=(15, 35))
     print(f"{len(changes)} pins changed")

@@ -4,7 +4,7 @@
     kiln patch export NAME   write an arm's patches as commits for `git am`
     kiln patch status        does each patch apply?
     kiln patch edit NAME     unpack vLLM, patched up to NAME, into .edit/NAME
-    kiln patch save NAME     write that tree back to patches/NAME.patch
+    kiln patch save NAME     write that tree back to its patch
     kiln patch refresh       renumber the patches whose lines have moved
 
 A NAME that no overlay lists starts a new patch, at the end of control's series.
@@ -13,12 +13,13 @@ A NAME that no overlay lists starts a new patch, at the end of control's series.
 import argparse
 import re
 from collections.abc import Sequence
+from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
 
 from kiln.build import patches, places
 from kiln.build.patching import arm, commits, edit, exporting, report
 from kiln.build.patching.importing import Imported, Importer
-from kiln.build.patching.pinned import Pinned
 from kiln.cli import _options
 from kiln.errors import KilnError, UsageError
 from kiln.formats.schema import suggestion
@@ -81,52 +82,64 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.action == "status":
-        verdicts = report.report(patches.series(args.target), patches.pinned(places.locks(), args.wheel))
-        if args.json:
-            _options.print_json({"patches": report.as_json(verdicts)})
-        else:
-            print(report.as_text(verdicts))
-        return 0 if all(verdict.builds for verdict in verdicts) else 1
-    if args.action == "export":
-        return _export(args)
-    if not places.is_checkout():
+    if args.action not in ("status", "export") and not places.is_checkout():
         raise KilnError("the patches of an installed kiln cannot be changed; run ./kiln patch in a checkout")
-    if args.action == "import":
-        return _import(args)
-    if args.action == "refresh":
-        return _refresh(patches.series(args.target), patches.pinned(places.locks()))
+    actions = {
+        "import": _import,
+        "export": _export,
+        "status": _status,
+        "edit": _edit,
+        "save": _save,
+        "refresh": _refresh,
+    }
+    return actions[args.action](args, patches.series(args.target))
 
-    patch = _patch_file(args.name)
+
+def _status(args: argparse.Namespace, series: report.Series) -> int:
+    verdicts = report.report(series, patches.pinned(places.locks(), args.wheel))
+    if args.json:
+        _options.print_json({"patches": list(map(asdict, verdicts))})
+    else:
+        print(report.as_text(verdicts))
+    return 0 if all(verdict.builds for verdict in verdicts) else 1
+
+
+def _edit(args: argparse.Namespace, series: report.Series) -> int:
+    patch = _patch_file(args.name, series)
+    tree, earlier = places.flake() / edit.TREES / patch.stem, edit.patches_before(patch, series)
+    if conflicts := edit.open_tree(tree, patches.pinned(places.locks()), earlier, patch, args.extra):
+        print(f"Make these changes of {patch.name} by hand:", *conflicts, sep="\n    ")
+        print(f"{tree / edit.REJECTS} has the patch. Delete that file when you have made them all.")
+    save = f"kiln patch save {patch.stem}{_same_target(args)}"
+    print(f"Edit {tree / 'vllm'} and {edit.HEADER} beside it, then: {save}")
+    return 0
+
+
+def _save(args: argparse.Namespace, series: report.Series) -> int:
+    patch = _patch_file(args.name, series)
     tree = places.flake() / edit.TREES / patch.stem
-    series, pinned = patches.series(args.target), patches.pinned(places.locks())
-    earlier = edit.patches_before(patch, series)
-    if args.action == "edit":
-        conflicts = edit.open_tree(tree, pinned, earlier, patch, args.extra)
-        if conflicts:
-            print(f"Make these changes of {patch.name} by hand:", *conflicts, sep="\n    ")
-            print(f"{tree / edit.REJECTS} has the patch. Delete that file when you have made them all.")
-        print(f"Edit {tree / 'vllm'} and {edit.HEADER} beside it, then: kiln patch save {patch.stem}")
-        return 0
-    edit.save_tree(tree, pinned, earlier, patch)
+    edit.save_tree(tree, patches.pinned(places.locks()), edit.patches_before(patch, series), patch)
     print(f"wrote {patch}; delete {tree} when you have finished")
     if not any(patch in paths for paths in series.values()):
         print("To use it, `git add` it and list it in an overlay.")
-    return _refresh(series, pinned)
+    return _refresh(args, series)
 
 
-def _patches_of(name: str, series: report.Series) -> Sequence[Path]:
-    if name not in series:
-        raise UsageError(f"there is no arm {name!r}; {suggestion(name, series) or '`kiln arms` lists them'}")
-    return series[name]
+def _refresh(_: argparse.Namespace, series: report.Series) -> int:
+    pinned = patches.pinned(places.locks())
+    for path in report.refresh(series, pinned):
+        print(f"renumbered {path.name}")
+    if broken := [verdict for verdict in report.report(series, pinned) if not verdict.builds]:
+        print(report.as_text(broken))
+    return 1 if broken else 0
 
 
-def _export(args: argparse.Namespace) -> int:
-    if not (series := _patches_of(args.arm, patches.series(args.target))):
+def _export(args: argparse.Namespace, series: report.Series) -> int:
+    if not (own := _patches_of(args.arm, series)):
         raise KilnError(f"the arm {args.arm} has no patches")
     edit.require_saved(places.flake())
     written = exporting.export(
-        series, patches.pinned(places.locks()), args.output or Path(f"{args.arm}-patches")
+        own, patches.pinned(places.locks()), args.output or Path(f"{args.arm}-patches")
     )
     if args.json:
         _options.print_json({"arm": args.arm, "written": list(map(str, written))})
@@ -135,23 +148,24 @@ def _export(args: argparse.Namespace) -> int:
     return 0
 
 
-def _import(args: argparse.Namespace) -> int:
+def _import(args: argparse.Namespace, series: report.Series) -> int:
     if not re.fullmatch(r"[A-Za-z0-9]+([_-][A-Za-z0-9]+)*", args.name):
         raise UsageError(f"{args.name!r} is not an arm's name; write one such as my-fork")
     if bool(args.files) == bool(args.git):
         raise UsageError("give either patch files or --git DIR BASE..HEAD")
     root = places.flake()
     overlay = arm.overlay_text(root, args.name, args.replace)
-    series, base = patches.series(args.target), args.base or arm.base_of(overlay)
-    start, without = _patches_of(base, series), [_patch_file(each) for each in args.without]
+    base = args.base or arm.base_of(overlay)
+    start, without = _patches_of(base, series), [_patch_file(each, series) for each in args.without]
     if args.name in arm.lineage(root, base):
         raise UsageError(f"{args.name} cannot start from {base}, which is built on it")
     for patch in set(without) - set(start):
         guess = suggestion(patch.stem, [each.stem for each in start])
         raise UsageError("; ".join(filter(None, [f"{base} has no patch {patch.stem}", guess])))
     earlier = [patch for patch in start if patch not in without]
-    others = [name for name in series if args.name not in arm.lineage(root, name)]
-    taken = {patch.name for name in others for patch in series[name]}
+    # Another target's patches are not in this series, and must not become this arm's to rewrite or delete.
+    every = {*root.glob("patches/*"), *chain(*series.values())}
+    taken = {patch.name for patch in every - arm.patches_of(root, overlay)}
     importer = Importer(args.name, patches.pinned(places.locks()), earlier, args.exclude, taken)
     imported = importer.add(
         commits.from_git(Path(args.git[0]), args.git[1], importer.can_follow)
@@ -172,9 +186,7 @@ def _import(args: argparse.Namespace) -> int:
         _options.print_json(found)
     else:
         _show_import(written, imported)
-        print(
-            f"Next: ./kiln build {args.name}" + ("" if args.target == DEFAULT else f" --target {args.target}")
-        )
+        print(f"Next: ./kiln build {args.name}{_same_target(args)}")
     return 0
 
 
@@ -192,16 +204,20 @@ def _show_import(written: list[str], imported: Imported) -> None:
             print(f"{title}:", *shown, *more, sep="\n    ")
 
 
-def _patch_file(text: str) -> Path:
+def _same_target(args: argparse.Namespace) -> str:
+    return "" if args.target == DEFAULT else f" --target {args.target}"
+
+
+def _patches_of(name: str, series: report.Series) -> Sequence[Path]:
+    if name not in series:
+        raise UsageError(f"there is no arm {name!r}; {suggestion(name, series) or '`kiln arms` lists them'}")
+    return series[name]
+
+
+def _patch_file(text: str, series: report.Series) -> Path:
+    """A feature's patch may lie in its own folder."""
     name = text.removeprefix("patches/").removesuffix(".patch")
     if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
         raise UsageError(f"{text!r} is not a patch's name; write one such as fast-load")
-    return places.flake() / "patches" / f"{name}.patch"
-
-
-def _refresh(series: report.Series, pinned: Pinned) -> int:
-    for path in report.refresh(series, pinned):
-        print(f"renumbered {path.name}")
-    if broken := [verdict for verdict in report.report(series, pinned) if not verdict.builds]:
-        print(report.as_text(broken))
-    return 1 if broken else 0
+    listed = (path for path in chain(*series.values()) if path.stem == name)
+    return next(listed, places.flake() / "patches" / f"{name}.patch")

@@ -7,7 +7,7 @@ import argparse
 from pathlib import Path
 
 from kiln.build import places
-from kiln.build.locking import move
+from kiln.build.locking.relock import Order
 from kiln.build.pins import lockfile
 from kiln.build.upgrading import journal, kernels, steps
 from kiln.cli import _building, _options
@@ -25,12 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     what.add_argument("--undo", action="store_true", help="put every file back as it was before the upgrade")
     what.add_argument("--kernels", action="store_true", help="only add to the list of precompiled kernels")
-    parser.add_argument(
-        "--source", type=Path, metavar="SDIST|TREE", help="the source that WHEEL was built from"
-    )
-    parser.add_argument(
-        "--ignore-as-of", action="store_true", help="lock through an index that gives no upload times"
-    )
+    _building.add_locking(parser)
     parser.add_argument(
         "--arm", action="append", help="with --kernels, serve this arm (default: default, control)"
     )
@@ -60,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
             lines = [_kernels(result)]
         else:
             result = _upgrade(
-                opened, move.Order(vllm=args.vllm, source=args.source, ignore_as_of=args.ignore_as_of)
+                opened, Order(vllm=args.vllm, source=args.source, ignore_as_of=args.ignore_as_of)
             )
             lines = _report(result)
     if args.json:
@@ -70,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _upgrade(opened: journal.Journal, order: move.Order) -> Json:
+def _upgrade(opened: journal.Journal, order: Order) -> Json:
     progress, layout = steps.upgrade(opened, order, _building.out_link(Path("result")))
     _building.warn_of_compiling(layout)
     return _building.summary("default", layout) | {

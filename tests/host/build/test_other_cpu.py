@@ -7,6 +7,7 @@ import pytest
 
 from kiln.build import flake as flakes
 from kiln.build import other_cpu, places, rebuild
+from kiln.build.setup import nix
 from kiln.errors import KilnError
 from tests.host.build.checkout import Checkout
 from tests.host.image.scripts import SITE_PACKAGES
@@ -52,6 +53,18 @@ def test_a_layer_is_the_same_on_another_cpu(flake, image):
     assert other_cpu.again([each for each in steps if rebuild.name(each) == "layer-runtime"]) == [
         "layer-runtime"
     ]
+
+
+def test_a_users_own_derivation_has_only_its_flags_checked():
+    def again(flags):
+        own = (
+            f'derivation {{ name = "own"; system = "x86_64-linux"; builder = "/none"; CFLAGS = "{flags}"; }}'
+        )
+        return other_cpu.again(nix.run("nix-instantiate", "--expr", own).split())
+
+    assert again("-O2") == []
+    with pytest.raises(KilnError, match="own is compiled with -march=native"):
+        again("-march=native")
 
 
 def test_a_step_that_follows_the_cpu_is_named(flake, tmp_path):

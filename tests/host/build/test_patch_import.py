@@ -318,6 +318,18 @@ def test_an_arm_is_imported_again_only_when_asked_and_keeps_its_settings(site):
     assert "was not imported" in refused("patch", "import", "control", "--replace", *as_range(site))
 
 
+def test_another_targets_patch_does_not_become_the_arms_own(site):
+    KINDS["edit"](site.fork)
+    site.fork.commit("Theirs\n\nWhy: a reason.\n\nKiln-Patch: theirs.patch")
+    theirs = imported(site, *as_range(site))[-1]
+    before = theirs.read_bytes()
+    (site.root / "overlays/mine.nix").unlink()  # so that it is a patch which no arm of this target lists
+    imported(site, *as_range(site))
+    site.fork.git("commit", "--amend", "-qm", "Second try")
+    imported(site, "--replace", *as_range(site))
+    assert (theirs.name, theirs.read_bytes()) == ("theirs.patch", before)
+
+
 def test_a_clash_with_one_of_kilns_patches_names_it_and_the_way_out(site):
     site.fork.write("vllm/x.py", "import fork\n" + lines("setting"))
     site.fork.commit("Import first")

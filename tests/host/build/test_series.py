@@ -5,6 +5,7 @@ import pytest
 from kiln.build import patches, places
 from kiln.build.patching import edit, report
 from kiln.build.patching.parse import parse
+from tests.host.build.checkout import Checkout
 
 PATCHES = sorted((places.flake() / "patches").glob("*.patch"))
 
@@ -15,6 +16,19 @@ def test_every_patch_is_in_an_arm_and_applies(flake):
     }
     verdicts = report.report(series, patches.pinned(places.locks()))
     assert {verdict.patch: verdict.builds for verdict in verdicts} == {path.name: True for path in PATCHES}
+
+
+def test_a_patch_in_its_features_folder_is_judged_and_edited_there(flake, tmp_path):
+    checkout, moved = (
+        Checkout(flake, tmp_path / "kiln"),
+        "src/kiln_vllm/features/graph_steps/graph-steps.patch",
+    )
+    checkout.git("mv", "patches/graph-steps.patch", moved)
+    assert checkout.kiln("patch", "status").returncode == 0
+    assert checkout.kiln("patch", "edit", "graph-steps").returncode == 0
+    checkout.edit(".edit/graph-steps/header.txt", "Why:", "Why: in short,")
+    assert checkout.kiln("patch", "save", "graph-steps").returncode == 0
+    assert "Why: in short," in (checkout.root / moved).read_text()
 
 
 @pytest.mark.parametrize("path", PATCHES, ids=lambda path: path.stem)

@@ -28,6 +28,8 @@ def test_it_stops_for_a_conflict_and_a_moved_name_goes_on_and_is_undone_exactly(
 
         assert "no upgrade to undo" in stopped("--undo")
         assert "has no vllm 9" in stopped("9")
+        said = stopped(site.public.address.replace("://", "://me:hunter2@") + "/no.whl", "--source", tmp_path)
+        assert ("no.whl" in said, "hunter2" in said) == (True, False)
         assert checkout.git("status", "--porcelain") == ""
 
         assert "vllm/engine.py, hunk 1" in stopped()

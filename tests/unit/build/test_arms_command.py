@@ -1,7 +1,10 @@
 import json
 
+import pytest
+
 from kiln.build import places
 from kiln.cli import main
+from tests.support.commands import refused
 
 
 def test_each_overlay_is_listed_with_its_first_comment(tmp_path, monkeypatch, capsys):
@@ -13,3 +16,14 @@ def test_each_overlay_is_listed_with_its_first_comment(tmp_path, monkeypatch, ca
     assert capsys.readouterr().out == "fast  Control, but fast.\nmute\n"
     assert main(["arms", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["arms"][0] == {"name": "fast", "summary": "Control, but fast."}
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"), [("summary = unquoted", "Invalid value"), ("", "lacks 'summary'")]
+)
+def test_a_slip_in_a_features_manifest_is_named(tmp_path, monkeypatch, text, cause):
+    (manifest := tmp_path / "kiln_vllm/features/mine/feature.toml").parent.mkdir(parents=True)
+    manifest.write_text(text)
+    monkeypatch.setattr(places, "PACKAGE", tmp_path / "kiln")
+    said = refused("features")
+    assert str(manifest) in said and cause in said

@@ -2,12 +2,14 @@
 
 import ast
 import hashlib
+import zipfile
 from pathlib import Path
 
 import pytest
 
 from kiln.build import places
-from kiln.build.pins import cuda, lockfile, wanted, wheels
+from kiln.build.locking.project import Project
+from kiln.build.pins import cuda, local, lockfile, wanted, wheels
 from kiln.build.pins.lockfile import Pin
 from kiln.errors import KilnError
 from tests.support.package_index import wheel
@@ -49,7 +51,7 @@ def test_only_the_program_that_kilns_own_pip_runs_imports_pip():
 def test_a_lock_file_reads_back(tmp_path):
     conda = Pin("conda", "bash", "5", "bash-5-0.conda", "0" * 64, 1, "linux-64")
     lockfile.write(tmp_path / "tools/x.json", {"conda": ["bash"]}, [PIN, conda])
-    assert lockfile.read_all(tmp_path) == {"tools/x": [conda, PIN]}
+    assert lockfile.read_all([tmp_path]) == [conda, PIN]
 
 
 @pytest.mark.parametrize("sample", ["locks-1/build.json", "locks-2/wheels.json"])
@@ -137,6 +139,33 @@ def test_a_slip_in_wanted_is_named(tmp_path, old, new, cause):
 )
 def test_each_spelling_of_a_local_wheel(spec, path, extras):
     assert wanted.local_wheel(spec) == (Path(path), extras)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("2026-12-25", "2026-12-26"),
+        ("[build]", '[build]\nconda = ["jq"]'),
+        ("[wheels]", '[wheels]\nsdists = ["vllm"]'),
+    ],
+)
+def test_any_edit_that_an_image_would_lack_waits_for_a_lock(tmp_path, old, new):
+    (tmp_path / "wanted.toml").write_text(WANTED)
+    for name, request in requests(tmp_path / "wanted.toml").items():
+        lockfile.write(tmp_path / f"{name}.json", request)
+    assert Project(tmp_path, tmp_path).is_locked()
+    (tmp_path / "wanted.toml").write_text(WANTED.replace(old, new))
+    assert not Project(tmp_path, tmp_path).is_locked()
+
+
+@pytest.mark.parametrize("spoil", [lambda data: data[:-30], lambda data: data.replace(b"sound", b"wrong")])
+def test_a_damaged_wheel_is_not_pinned(tmp_path, spoil):
+    with zipfile.ZipFile(path := tmp_path / FILE, "w") as archive:
+        archive.writestr("tiny.py", "sound")
+    assert local.wheel(path).name == "tiny"
+    path.write_bytes(spoil(path.read_bytes()))
+    with pytest.raises(KilnError, match="is not a whole wheel"):
+        local.wheel(path)
 
 
 def test_the_wheel_that_fits_best_is_chosen():

@@ -3,18 +3,17 @@
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from kiln.build import places
 from kiln.build.locking import own_vllm
 from kiln.build.locking.project import Project
-from kiln.build.locking.relock import Moves, relock
+from kiln.build.locking.relock import Order, forms, relock
 from kiln.build.pins import lockfile, wanted
 from kiln.build.pins.pypi import redacted
 from kiln.build.setup import pinned
@@ -24,17 +23,6 @@ from kiln.system import files, textfile, times
 from kiln.system.progress import say
 
 Change = dict[str, str | None]
-
-
-@dataclass(frozen=True)
-class Order:
-    """What the user asked for. With none of the first four, every pin moves."""
-
-    sync: bool = False
-    packages: Sequence[str] = ()
-    vllm: str | None = None  # a version, or a wheel
-    source: Path | None = None
-    ignore_as_of: bool = False
 
 
 def _contents(project: Project) -> dict[tuple[str, str], tuple[str, str]]:
@@ -68,10 +56,10 @@ def changes(before: Project, after: Project) -> list[Change]:
     ]
 
 
-def _move_as_of(project: Project, *, holding: bool) -> None:
+def _move_as_of(project: Project) -> None:
     old, now = project.wanted()["as-of"], times.utc(datetime.now(timezone.utc))
     wanted.assign(project.locks / "wanted.toml", "as-of", now)
-    for name in project.sets() if holding else []:
+    for name in project.sets():
         if project.own_lock(name).exists():
             lockfile.restamp(project.own_lock(name), old, now)
 
@@ -87,10 +75,10 @@ def _ask_for_release(project: Project, text: str) -> None:
     for key, value in zip(wanted.VLLM_KEYS, (version, None, None), strict=True):
         wanted.assign(project.locks / "wanted.toml", key, value)
     if (released := pinned.indexes().released("vllm", version)) and released >= as_of:
-        _move_as_of(project, holding=True)
+        _move_as_of(project)
 
 
-def _ask_for(project: Project, order: Order) -> Moves:
+def _ask_for(project: Project, order: Order) -> None:
     """Write the order into wanted.toml."""
     project.wanted()  # a slip in it is named before anything is downloaded
     is_wheel = order.vllm is not None and any(
@@ -100,28 +88,18 @@ def _ask_for(project: Project, order: Order) -> Moves:
         raise UsageError("a wheel and --source SDIST|TREE go together: Marlin is compiled from that source")
     if order.vllm is not None and order.source is not None:
         own_vllm.ask_for(project.locks / "wanted.toml", order.vllm, order.source)
-        _move_as_of(project, holding=True)  # a nightly may need packages as new as itself
+        _move_as_of(project)  # a nightly may need packages as new as itself
     elif order.vllm is not None:
         _ask_for_release(project, order.vllm)
-    elif order.packages:
-        _move_as_of(project, holding=True)
-        return Moves(packages={form for name in order.packages for form in _forms(name)})
     elif not order.sync:
-        _move_as_of(project, holding=False)
-        return Moves(sets=project.sets())
-    return Moves()
-
-
-def _forms(name: str) -> set[str]:
-    """conda-forge keeps the underscores and dots that PyPI folds."""
-    return {name.lower(), canonicalize_name(name)}
+        _move_as_of(project)
 
 
 def _judge(packages: Sequence[str], before: Project, after: Project) -> None:
     now = {name: version for (_, name), (version, _) in _contents(after).items()}
     moved = {change["name"] for change in changes(before, after)}
     for package in packages:
-        if not (found := _forms(package) & now.keys()):
+        if not (found := forms(package) & now.keys()):
             mend = schema.suggestion(package, now) or "to add or bound a package, edit wanted.toml"
             raise UsageError(f"no lock pins a package named {redacted(package)!r}; {mend}")
         if not found & moved:
@@ -154,7 +132,8 @@ def moved(project: Project, order: Order) -> Iterator[Project]:
         if project.kiln:
             (folder / "wanted.toml").touch()
         fresh = replace(project, locks=folder)
-        relock(fresh, replace(_ask_for(fresh, order), ignore_as_of=order.ignore_as_of))
+        _ask_for(fresh, order)
+        relock(fresh, order)
         _judge(order.packages, project, fresh)
         yield fresh
         if order.packages and not changes(project, fresh):

@@ -28,7 +28,7 @@ def pack(tree: Path, archive: Path) -> None:
     It is not compressed, so that another machine makes the same file from the same tree.
     """
     if (tree / ".git").exists():
-        names = source.tracked(tree)
+        names = source.files_in(tree)
     else:
         names = [
             path.relative_to(tree).as_posix() for path in tree.rglob("*") if "__pycache__" not in path.parts
@@ -112,16 +112,8 @@ def _source(place: Path, built: Pin, scratch: Path) -> dict[str, str]:
 
 
 def _source_pin(entry: dict[str, str], version: str) -> Pin:
-    return Pin(
-        "sdist",
-        "vllm",
-        version,
-        entry["file"],
-        entry["sha256"],
-        0,
-        local=True,
-        commit=entry.get("commit", ""),
-    )
+    file, commit = entry["file"], entry.get("commit", "")
+    return Pin("sdist", "vllm", version, file, entry["sha256"], 0, local=True, commit=commit)
 
 
 def ask_for(request: Path, wheel: str, tree: Path) -> None:

@@ -34,6 +34,17 @@ class Project:
     def pins(self, name: str) -> list[Pin]:
         return lockfile.read(self.lock(name)) if self.lock(name).exists() else []
 
+    def is_locked(self) -> bool:
+        """Whether the locks that an image is built from answer wanted.toml."""
+        requests = wanted.requests(self.wanted(), [])
+        for name in requests.keys() & wanted.IMAGE_SETS:
+            locked = lockfile.request(self.lock(name))
+            # A user's flake may keep kiln's lock under a later as-of of its own.
+            is_dated = self.kiln or locked.get("as-of") == requests[name]["as-of"]
+            if not (is_dated and wanted.is_answered(requests[name], locked)):
+                return False
+        return True
+
     def sets(self) -> list[str]:
         if self.kiln:
             return list(wanted.OWN_SETS)

@@ -1,9 +1,10 @@
 """Bring a folder of lock files into line with its wanted.toml."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from kiln.build import places
@@ -23,12 +24,27 @@ IMAGE_GLIBC = "2.34"
 
 
 @dataclass(frozen=True)
-class Moves:
-    """What may move besides what wanted.toml forces."""
+class Order:
+    """What the user asked to move, besides what wanted.toml forces."""
 
-    packages: Collection[str] = ()  # to their newest versions
-    sets: Collection[str] = ()  # resolved afresh
+    sync: bool = False
+    packages: Sequence[str] = ()  # to their newest versions
+    vllm: str | None = None  # a version, or a wheel
+    source: Path | None = None
     ignore_as_of: bool = False
+
+    @property
+    def everything(self) -> bool:
+        return not (self.sync or self.packages or self.vllm is not None)
+
+    @property
+    def names(self) -> set[str]:
+        return {form for name in self.packages for form in forms(name)}
+
+
+def forms(name: str) -> set[str]:
+    """conda-forge keeps the underscores and dots that PyPI folds."""
+    return {name.lower(), canonicalize_name(name)}
 
 
 def _platform(project: Project) -> tuple[str, ...]:
@@ -67,27 +83,27 @@ def _is_newer(one: Pin, other: Pin) -> bool:
     return Version(one.version) > Version(other.version)
 
 
-def _held(project: Project, name: str, request: Request, moves: Moves) -> list[Pin]:
+def _held(project: Project, name: str, request: Request, order: Order) -> list[Pin]:
     """The pins that stay unless they are forced to move. Editing as-of lets go of them all."""
     own = project.own_lock(name)
     pins = lockfile.read(own) if own.exists() else []
     if not (kilns := project.kilns_lock(name)):
-        return pins if _holds(own, name, request, moves) else []
+        return pins if _holds(own, request, order) else []
     held = {(pin.kind, pin.name): pin for pin in lockfile.read(kilns)}
     for pin in pins:  # a package that the user has mended stays mended, until kiln's pin overtakes it
         theirs = held.get((pin.kind, pin.name))
-        if _is_newer(pin, theirs) if theirs else name not in moves.sets:
+        if _is_newer(pin, theirs) if theirs else not order.everything:
             held[pin.kind, pin.name] = pin
     return list(held.values())
 
 
-def _holds(lock: Path, name: str, request: Request, moves: Moves) -> bool:
-    return name not in moves.sets and lockfile.request(lock).get("as-of") == request["as-of"]
+def _holds(lock: Path, request: Request, order: Order) -> bool:
+    return not order.everything and lockfile.request(lock).get("as-of") == request["as-of"]
 
 
-def _uv(project: Project, moves: Moves) -> Uv:
+def _uv(project: Project, request: Request, order: Order) -> Uv:
     program = tools.find("uv", None if project.kiln else project.locks)
-    return Uv(program, places.cache() / "uv", pinned.indexes(), moves.ignore_as_of)
+    return Uv(program, places.cache() / "uv", pinned.indexes(), request, order.ignore_as_of)
 
 
 def _sdists(request: Request, pins: Sequence[Pin], known: Sequence[Pin]) -> list[Pin]:
@@ -101,29 +117,27 @@ def _sdists(request: Request, pins: Sequence[Pin], known: Sequence[Pin]) -> list
     return found
 
 
-def _resolve(project: Project, name: str, request: Request, own: Sequence[Pin], moves: Moves) -> None:
+def _resolve(project: Project, name: str, request: Request, own: Sequence[Pin], order: Order) -> None:
     path = project.own_lock(name)
     if name.startswith("host/"):
-        versions = lockfile.versions(path) if _holds(path, name, request, moves) else []
-        text = wheels.for_any_python(_uv(project, moves), request, versions, moves.packages)
+        versions = lockfile.versions(path) if _holds(path, request, order) else []
+        text = wheels.for_any_python(_uv(project, request, order), versions, order.names)
         lockfile.write_requirements(path, request, text)
         return
-    known, held = project.pins(name), _held(project, name, request, moves)
+    known, held = project.pins(name), _held(project, name, request, order)
     pins: list[Pin] = []
     if "conda" in request:
         glibc = OLDEST_HOST_GLIBC if name.startswith("tools/") else IMAGE_GLIBC
         held_conda = [pin for pin in held if pin.kind == "conda"]
-        pins += conda.solve(
-            request["conda"], glibc, wanted.moment(request["as-of"]), held_conda, moves.packages
-        )
+        pins += conda.solve(request["conda"], glibc, wanted.moment(request["as-of"]), held_conda, order.names)
     if "pypi" in request:
         pinned.require_local(own)
         agree = project.pins(request["agrees-with"]) if "agrees-with" in request else []
         given = wheels.Given(
-            known, held, moves.packages, agree, {pin: pinned.under_its_name(pin) for pin in own}
+            known, held, order.names, agree, {pin: pinned.under_its_name(pin) for pin in own}
         )
         python, glibc = _platform(project)
-        found = wheels.for_image(_uv(project, moves), request, python, glibc, given)
+        found = wheels.for_image(_uv(project, request, order), python, glibc, given)
         for warning in cuda.mismatches(found, known, pinned.path):
             say(f"warning: {warning}")
         pins += found + _sdists(request, found, known)
@@ -149,15 +163,15 @@ def _answers(lock: Path, request: Request) -> bool:
     return {**lockfile.request(lock), "as-of": None} == {**request, "as-of": None}
 
 
-def relock(project: Project, moves: Moves) -> None:
-    """Resolve each set whose request has changed, that builds on one that moved, or that `moves` names."""
+def relock(project: Project, order: Order) -> None:
+    """Resolve each set whose request has changed, that builds on one that moved, or that `order` names."""
     whole = project.wanted()
     pyproject = {} if project.kiln else wanted.read_toml(project.root / "pyproject.toml")["project"]
     platform, moved = _platform(project), set()
     for name, request in wanted.requests(whole, pyproject.get("dependencies", [])).items():
         own = _local_wheels(project, name, request)
         before = lockfile.versions(project.lock(name))
-        asked = any(package in moves.packages for package, _ in before)
+        asked = any(package in order.names for package, _ in before)
         shifted = "pypi" in request and (
             _platform(project) != platform or request.get("agrees-with") in moved
         )
@@ -165,9 +179,9 @@ def relock(project: Project, moves: Moves) -> None:
             if not (asked or shifted or project.own_lock(name).exists()) and _answers(kilns, request):
                 continue
             request["over"] = local.sha256(kilns)  # nix/pins.nix refuses a lock made over another
-        if asked or shifted or name in moves.sets or lockfile.request(project.own_lock(name)) != request:
+        if asked or shifted or order.everything or lockfile.request(project.own_lock(name)) != request:
             say(f"resolving {name}")
-            _resolve(project, name, request, own, moves)
+            _resolve(project, name, request, own, order)
             if lockfile.versions(project.lock(name)) != before:
                 moved.add(name)
     if not project.kiln:

@@ -43,12 +43,17 @@ def lineage(root: Path, name: str) -> list[str]:
     return found
 
 
+def patches_of(root: Path, overlay: str) -> set[Path]:
+    """Those that the last import wrote."""
+    own = "".join(_OWN.findall(overlay))
+    return {root / "patches" / file for file in re.findall(r"\.\./patches/([\w.-]+)", own)}
+
+
 def write(
     root: Path, name: str, overlay: str, imported: Imported, without: Sequence[Path], base: str
 ) -> list[Path]:
     """Returns the files written. They are added to git's index too, since a flake sees no others."""
-    own = "".join(_OWN.findall(overlay))
-    former = {root / "patches" / file for file in re.findall(r"\.\./patches/([\w.-]+)", own)}
+    former = patches_of(root, overlay)
     written = {root / "patches" / file: data for file, data in imported.patches.items()}
     if taken := sorted(
         path for path in written.keys() - former if path.exists() and path.read_bytes() != written[path]

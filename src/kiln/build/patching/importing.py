@@ -38,9 +38,9 @@ class Importer:
         pinned: Pinned,
         earlier: Sequence[Path],
         excluded: Sequence[str],
-        taken: Collection[str] = (),
+        taken: Collection[str],
     ) -> None:
-        """`taken` holds the file names of other arms' patches."""
+        """`taken` holds the file names of the patches that are not this arm's."""
         self.arm, self.pinned, self.earlier, self.excluded = arm, pinned, earlier, excluded
         self.result = Imported()
         self.fork: Changed = {}

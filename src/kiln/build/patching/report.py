@@ -1,9 +1,9 @@
 """Say of each patch whether it applies to a given vLLM, and renumber those that only moved."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from kiln.build.patching.locate import Placement, locate
 from kiln.build.patching.model import Changed, Patch, over
@@ -51,10 +51,6 @@ def refresh(series: Series, pinned: Pinned) -> list[Path]:
             rewritten.append(path)
         seen.add(path)
     return rewritten
-
-
-def as_json(verdicts: Sequence[Verdict]) -> list[dict[str, Any]]:
-    return [asdict(verdict) | {"where": list(verdict.where)} for verdict in verdicts]
 
 
 def as_text(verdicts: Sequence[Verdict]) -> str:

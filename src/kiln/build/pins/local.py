@@ -2,6 +2,7 @@
 
 import hashlib
 import zipfile
+import zlib
 from pathlib import Path
 
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
@@ -32,10 +33,17 @@ def named(file: str, digest: str, size: int = 0) -> Pin:
     return Pin("wheel", name, str(version), file, digest, size, local=True)
 
 
+def require_whole(wheel: Path) -> None:
+    if not wheel.is_file():
+        raise KilnError(f"there is no file {wheel}")
+    try:
+        with zipfile.ZipFile(wheel) as archive:
+            if damaged := archive.testzip():
+                raise zipfile.BadZipFile(f"{damaged} is damaged")
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise KilnError(f"{wheel} is not a whole wheel: {error}") from None
+
+
 def wheel(path: Path) -> Pin:
-    if not path.is_file():
-        raise KilnError(f"there is no file {path}")
-    pin = named(path.name, sha256(path), path.stat().st_size)
-    if not zipfile.is_zipfile(path):
-        raise KilnError(f"{path} is not a wheel: it is no zip file, or was cut short")
-    return pin
+    require_whole(path)
+    return named(path.name, sha256(path), path.stat().st_size)

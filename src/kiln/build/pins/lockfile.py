@@ -55,10 +55,9 @@ def is_file_name(name: str) -> bool:
     return bool(re.fullmatch(r"[\w+=-][\w+=.-]{0,200}", name, re.ASCII))
 
 
-def read_all(folder: Path) -> dict[str, list[Pin]]:
-    """Every set of pins under a locks folder, by its name in wanted.toml."""
-    paths = sorted(folder.rglob("*.json"))
-    return {path.relative_to(folder).with_suffix("").as_posix(): read(path) for path in paths}
+def read_all(folders: Iterable[Path]) -> list[Pin]:
+    """The pins of every set in these folders of locks."""
+    return [pin for folder in folders for path in sorted(folder.rglob("*.json")) for pin in read(path)]
 
 
 def write(path: Path, wanted: Mapping[str, Any], pins: Iterable[Pin] = (), **extra: str) -> None:

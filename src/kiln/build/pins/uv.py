@@ -6,7 +6,8 @@ import re
 import ssl
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -26,29 +27,33 @@ class Unsatisfiable(KilnError):
 
 @dataclass(frozen=True)
 class Uv:
+    """Resolves one request, as often as it is asked to."""
+
     program: Path
     cache: Path
     indexes: Indexes
-    ignore_as_of: bool = False
-    _dated_urls: dict[str, list[str]] = field(default_factory=dict)  # by request
+    request: Mapping[str, Any]
+    ignore_as_of: bool
 
-    def _gives_times(self, url: str, names: Iterable[str]) -> bool | None:
-        """None if the index lists none of these packages."""
-        for name in ("packaging", *names):
+    def _gives_times(self, url: str) -> bool | None:
+        """None if the index lists none of the request's packages."""
+        for name in ("packaging", *(Requirement(spec).name for spec in self.request["pypi"])):
             if links := self.indexes.listing(url, name):
                 return any(link.uploaded for link in links)
         return None
 
-    def _dated(self, request: Mapping[str, Any]) -> list[str]:
+    @cached_property
+    def _dated(self) -> list[str]:
         """The indexes that can be held to as-of. A private one seldom can, and need not be."""
         if self.ignore_as_of:
             return []
         urls = self.indexes.settings.urls
-        times = {url: self._gives_times(url, (Requirement(s).name for s in request["pypi"])) for url in urls}
+        times = {url: self._gives_times(url) for url in urls}
         undated = f"the package index {redacted(urls[0])} gives no upload times"
         if times[urls[0]] is False and not any(times.values()):
+            as_of = self.request["as-of"]
             raise KilnError(
-                f"{undated}, so kiln cannot tell what had been published by as-of ({request['as-of']}).\n"
+                f"{undated}, so kiln cannot tell what had been published by as-of ({as_of}).\n"
                 "Lock through an index that serves the JSON API with upload-time (PEP 700), or add "
                 "--ignore-as-of: a pin that moves then takes the newest version that this one has. "
                 "Building needs no upload times."
@@ -79,7 +84,7 @@ class Uv:
             env["SSL_CLIENT_CERT"] = settings.client_cert
         return env
 
-    def _configuration(self, urls: Sequence[str], dated: Sequence[str]) -> str:
+    def _configuration(self, urls: Sequence[str]) -> str:
         settings = self.indexes.settings
         lines = [
             'index-strategy = "unsafe-best-match"',  # pip's rule; wheels.py guards against its danger
@@ -89,12 +94,11 @@ class Uv:
         for number, url in enumerate(urls):
             lines += ["[[index]]", f'name = "i{number}"', f"url = {json.dumps(redacted(url))}"]
             lines += ["default = true"] if url == urls[-1] else []
-            lines += [] if url in dated else ["exclude-newer = false"]
+            lines += [] if url in self._dated else ["exclude-newer = false"]
         return "\n".join(lines) + "\n"
 
     def resolve(
         self,
-        request: Mapping[str, Any],
         *options: str,
         extra: Iterable[str] = (),
         constraints: Iterable[str] = (),
@@ -104,10 +108,9 @@ class Uv:
         main, *others = self.indexes.settings.urls
         # The first index that has a version supplies its files. Only the main one is sure to have them all.
         urls = [main, *others] if "--universal" in options else [*others, main]
-        if (key := json.dumps(request)) not in self._dated_urls:
-            self._dated_urls[key] = self._dated(request)
+        request = self.request
         inputs = {
-            "uv.toml": [self._configuration(urls, self._dated_urls[key])],
+            "uv.toml": [self._configuration(urls)],
             "requirements.txt": [*request["pypi"], *extra],
             "constraints.txt": constraints,
             "overrides.txt": request.get("override", []),

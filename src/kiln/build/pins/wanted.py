@@ -25,7 +25,8 @@ Request = dict[str, Any]
 
 OWN_SETS = ("system", "wheels")  # what a user's own flake can add to
 VLLM_KEYS = ("vllm", "vllm-wheel", "vllm-source")
-_SETS = (*OWN_SETS, "build", "csrc", "check")
+IMAGE_SETS = (*OWN_SETS, "build", "csrc")
+_SETS = (*IMAGE_SETS, "check")
 _NEEDED = ("vllm", "as-of", "seed", "host", "tools", *OWN_SETS, "build", "check")
 _LOCAL = re.compile(
     r"(?:[\w.-]+\s*(?P<extras>\[[\w\s,.-]*\])?\s*@\s*)?(?P<place>.+\.whl)(?P<more>\[[\w\s,.-]*\])?"
@@ -88,11 +89,11 @@ class _Kilns(_Top, total=False):
     tools: dict[str, _Names]
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+def read_toml(path: Path, shown: str = "") -> dict[str, Any]:
     try:
         return tomllib.loads(textfile.read_text(path))
     except ValueError as error:
-        raise KilnError(f"{path.name}: {error}") from None
+        raise KilnError(f"{shown or path.name}: {error}") from None
 
 
 def moment(text: str) -> datetime:
@@ -192,7 +193,7 @@ def is_answered(request: Request, locked: Request) -> bool:
     """Whether a lock was made for this request, as far as can be told without its local wheels."""
     specs, answered = request.get("pypi", []), locked.get("pypi", [])
     return (
-        all(request.get(key) == locked.get(key) for key in ("conda", "override", *VLLM_KEYS))
+        all(request.get(key) == locked.get(key) for key in ("conda", "override", "sdists", *VLLM_KEYS))
         and len(specs) == len(answered)
         and all(
             path[0].name in locked.get("files", {}) if (path := local_wheel(spec)) else spec == answer

@@ -1,7 +1,7 @@
 """Resolve PyPI requirements, and choose one file for each package."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -24,11 +24,11 @@ OLDEST_HOST_PYTHON = "3.10"
 class Given:
     """What a resolution starts from, besides its request."""
 
-    known: Sequence[Pin] = ()  # the pins so far
-    held: Sequence[Pin] = ()  # those that move only if they are forced to
-    upgrade: Collection[str] = ()  # packages that go to their newest version, whatever that forces
-    agree: Sequence[Pin] = ()  # another set's versions, which this one must not contradict
-    local: Mapping[Pin, Path] = field(default_factory=dict)  # wheels that are on no index
+    known: Sequence[Pin]  # the pins so far
+    held: Sequence[Pin]  # those that move only if they are forced to
+    upgrade: Collection[str]  # packages that go to their newest version, whatever that forces
+    agree: Sequence[Pin]  # another set's versions, which this one must not contradict
+    local: Mapping[Pin, Path]  # wheels that are on no index
 
 
 def _ranks(python: str, glibc: str) -> dict[tags.Tag, int]:
@@ -87,10 +87,10 @@ def _hashed(indexes: Indexes, pin: Pin) -> Pin:
         return pin
     link = indexes.locate(pin.name, pin.file)
     if link.sha256:
-        return Pin(pin.kind, pin.name, pin.version, pin.file, link.sha256, pin.size)
+        return replace(pin, sha256=link.sha256)
     with files.scratch() as folder:
         indexes.save(link.url, file := folder / pin.file)
-        return Pin(pin.kind, pin.name, pin.version, pin.file, local.sha256(file), file.stat().st_size)
+        return replace(pin, sha256=local.sha256(file), size=file.stat().st_size)
 
 
 def sdist(indexes: Indexes, wheel: Pin) -> Pin:
@@ -137,7 +137,7 @@ def _exact(request: Mapping[str, Any]) -> set[str]:
     }
 
 
-def for_image(uv: Uv, request: Mapping[str, Any], python: str, glibc: str, given: Given) -> list[Pin]:
+def for_image(uv: Uv, python: str, glibc: str, given: Given) -> list[Pin]:
     own = {pin.name: best_wheel([pin], python, glibc) for pin in given.local}
     held = {pin.name: pin for pin in given.held if pin.kind == "wheel" and not pin.local}
     platform = f"--python-version={python}", f"--python-platform=x86_64-manylinux_{glibc.replace('.', '_')}"
@@ -145,12 +145,12 @@ def for_image(uv: Uv, request: Mapping[str, Any], python: str, glibc: str, given
     bounds = [f"{pin.name}=={pin.version}" for pin in given.agree if pin.kind == "wheel"]
     versions = {name: pin.version for name, pin in held.items() if name not in own}
     packages = minimal_update.resolve(
-        lambda kept: uv.resolve(request, *platform, extra=direct, constraints=bounds + kept),
+        lambda kept: uv.resolve(*platform, extra=direct, constraints=bounds + kept),
         versions,
         given.upgrade,
     )
 
-    ranks, known, exact = _ranks(python, glibc), {pin.sha256: pin for pin in given.known}, _exact(request)
+    ranks, known, exact = _ranks(python, glibc), {pin.sha256: pin for pin in given.known}, _exact(uv.request)
     pins = []
     for package in packages:
         name, kept = package["name"], held.get(package["name"])
@@ -165,21 +165,18 @@ def for_image(uv: Uv, request: Mapping[str, Any], python: str, glibc: str, given
             same = known.get(pin.sha256)
             pins.append(same if same and same.file == pin.file and not same.local else pin)
     names = {pin.name for pin in pins}
-    if idle := [
-        s for s in request.get("override", []) if canonicalize_name(Requirement(s).name) not in names
-    ]:
+    overrides = uv.request.get("override", [])
+    if idle := [spec for spec in overrides if canonicalize_name(Requirement(spec).name) not in names]:
         raise KilnError(f"override names {', '.join(idle)}, which nothing needs; to add a package, use pypi")
     return pins
 
 
-def for_any_python(
-    uv: Uv, request: Mapping[str, Any], held: Sequence[tuple[str, str]], upgrade: Collection[str]
-) -> str:
+def for_any_python(uv: Uv, held: Sequence[tuple[str, str]], upgrade: Collection[str]) -> str:
     """A requirements file with hashes, which pip can install under any Python that kiln supports."""
     options = ["--universal", f"--python-version={OLDEST_HOST_PYTHON}"]
     options += [f"--upgrade-package={name}" for name in upgrade]
     lines = []
-    for package in uv.resolve(request, *options, held=held):
+    for package in uv.resolve(*options, held=held):
         usable = [
             pin
             for pin in _wheels(package)

@@ -13,9 +13,7 @@ from kiln.system.progress import say
 
 def accept(paths: Sequence[Path], locks: Sequence[Path]) -> None:
     """Keep each file under the pin that has its hash. A folder is packed as `kiln lock` packs it."""
-    pins = [
-        pin for folder in locks for each in lockfile.read_all(folder).values() for pin in each if pin.local
-    ]
+    pins = [pin for pin in lockfile.read_all(locks) if pin.local]
     for path in paths:
         with files.scratch() as scratch:
             file = path

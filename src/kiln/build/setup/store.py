@@ -40,8 +40,7 @@ def _unbuilt(derivations: Sequence[str]) -> dict[str, str]:
 
 def _pins_among(unbuilt: Mapping[str, str], folders: Sequence[Path]) -> list[Pin]:
     """A wheel of one's own may have the name of a published one, so the hash must match too."""
-    sets = [pins for folder in folders for pins in lockfile.read_all(folder).values()]
-    pins = {(pin.file, pin.sha256): pin for pins in sets for pin in pins}
+    pins = {(pin.file, pin.sha256): pin for pin in lockfile.read_all(folders)}
     names = {file for file, _ in pins}
     if not (paths := [path for path, name in unbuilt.items() if name in names]):
         return []
@@ -81,19 +80,19 @@ def _add_pins(pins: list[Pin], scratch: Path) -> None:
             steps.begin(f"added {pin.file}")
 
 
-def provide(derivations: Sequence[str], locks: Path, *more: Path) -> None:
+def provide(derivations: Sequence[str], locks: Sequence[Path]) -> None:
     """Add every pinned file that building these derivations needs and that Nix has no other way to get.
 
-    `locks` is kiln's folder of locks, and `more` holds that of a user's flake.
+    `locks` holds kiln's folder of locks, and then that of a user's flake.
     """
     if not (unbuilt := _unbuilt(derivations)):
         return
-    pins = _pins_among(unbuilt, [locks, *more])
-    pinned.require_local(pins, [folder.parents[1] for folder in (locks, *more)])
+    pins = _pins_among(unbuilt, locks)
+    pinned.require_local(pins, [folder.parents[1] for folder in locks])
     nix.require_sandbox()
     if pins or seed.NAME in unbuilt.values():
         with downloads() as scratch:
             if seed.NAME in unbuilt.values():
-                _add_seed(locks, scratch)
+                _add_seed(locks[0], scratch)
             if pins:
                 _add_pins(pins, scratch)

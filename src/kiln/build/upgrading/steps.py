@@ -7,18 +7,19 @@ from packaging.version import Version
 from kiln.build import flake, patches, places
 from kiln.build.locking import move
 from kiln.build.locking.project import Project
+from kiln.build.locking.relock import Order
 from kiln.build.patching import edit, report
-from kiln.build.setup import nix, pinned
+from kiln.build.pins.pypi import redacted
+from kiln.build.setup import pinned
 from kiln.build.upgrading import kernels
 from kiln.build.upgrading.journal import Journal, Progress
 from kiln.errors import KilnError
-from kiln.formats.target import DEFAULT
 from kiln.system.progress import say
 
 _GO_ON = "Then run `./kiln upgrade` again, or go back with `./kiln upgrade --undo`."
 
 
-def _move_pins(journal: Journal, order: move.Order) -> Progress:
+def _move_pins(journal: Journal, order: Order) -> Progress:
     project, last = Project(journal.root, places.locks()), journal.read()
     unfinished, before = last if last and not last.finished else None, journal.before / "nix/locks"
     if order.vllm is None and unfinished:
@@ -34,9 +35,9 @@ def _move_pins(journal: Journal, order: move.Order) -> Progress:
     if last and last.finished and (asked, source) == (old, None) and kernels.is_current():
         return last
     progress = unfinished or Progress(old, asked, None)
-    progress.asked, progress.source = asked, str(source.absolute()) if source else None
-    say(f"moving the pins from vLLM {old} to {asked}")
-    with move.moved(project, move.Order(vllm=asked, source=source, ignore_as_of=order.ignore_as_of)) as fresh:
+    progress.asked, progress.source = redacted(asked), str(source.absolute()) if source else None
+    say(f"moving the pins from vLLM {old} to {progress.asked}")
+    with move.moved(project, Order(vllm=asked, source=source, ignore_as_of=order.ignore_as_of)) as fresh:
         progress.locked = False
         if move.changes(project, fresh):
             progress.kernels = None
@@ -64,11 +65,8 @@ def _refresh_patches() -> None:
 def _check_signatures() -> None:
     """Every image checks its own as it is built, but that would be after the GPU code."""
     say("checking the names that kiln takes from vLLM")
-    arms = f"(lib.forTarget {nix.string(DEFAULT)}).arms"
     with flake.opened() as source:
-        reports = source.evaluate(
-            "lib", f"lib: builtins.mapAttrs (_: arm: arm.runtime.report.drvPath) {arms}"
-        )
+        reports = source.of_each_arm("arm.runtime.report.drvPath")
         try:
             # Nix stops at the first failure, and an arm with few features would name only those.
             source.realise([reports["default"]])
@@ -77,7 +75,7 @@ def _check_signatures() -> None:
             raise KilnError(f"{error}\n{_GO_ON}") from None
 
 
-def upgrade(journal: Journal, order: move.Order, link: Path) -> tuple[Progress, Path]:
+def upgrade(journal: Journal, order: Order, link: Path) -> tuple[Progress, Path]:
     """Returns what was done, and the layout of the default arm."""
     edit.require_saved(journal.root)
     progress = _move_pins(journal, order)
