@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kiln.build import places
 from kiln.build.setup import apt
-from kiln.formats.oci import blob_path, short
+from kiln.formats.oci import blob_path, digest_of, short
 from kiln.system import files, locks, programs
 
 FOLDER = "KILN_TEST_PODMAN"
@@ -20,13 +20,20 @@ def install(*more: str) -> None:
         apt.install(*missing, *rootless, elsewhere=f"this needs {', '.join(missing)}; install them")
 
 
+def _run_root(folder: Path) -> Path:
+    """podman refuses a path of over 50 bytes here, which a long home folder gives."""
+    if len(path := bytes(folder / "run")) <= 50:
+        return folder / "run"
+    return Path(os.environ.get("XDG_RUNTIME_DIR") or "/run", f"kiln-{short(digest_of(path))}")
+
+
 class Podman:
     def __init__(self) -> None:
         self.folder = Path(os.environ.get(FOLDER) or places.cache() / "podman").absolute()
         self.command = [
             "podman",
             f"--root={self.folder / 'root'}",
-            f"--runroot={self.folder / 'run'}",
+            f"--runroot={_run_root(self.folder)}",
             "--runtime=runc",  # crun refuses hosts with hybrid cgroups
             "--cgroup-manager=cgroupfs",
             "--events-backend=none",
