@@ -1,6 +1,7 @@
 """deploy, rollback --deploy and status --live, under a real podman with a real model server."""
 
 import json
+import re
 import shlex
 
 from tests.host.deploy.node import SETTLED, finish
@@ -65,10 +66,12 @@ def test_a_broken_release_is_undone_and_a_rollback_needs_no_registry(node, monke
     node.registry.stop()
     node.podman("system", "prune", "--all", "--force", "--volumes")
     assert "--offline" in refused("rollback", "prod", "--deploy")
-    log_of_c = node.log("kiln-prod").splitlines()
+    # llama.cpp writes a line in pieces. podman's --tail reorders those, and may drop the first line's.
+    _, *times_of_c = re.findall(r"^\d+\.\d+\.\d+\.\d+", node.log("kiln-prod"), re.MULTILINE)
     rolled = report("rollback", "prod", "--offline", "--deploy")
     [saved] = (node.folder / "tmp").glob("kiln-prod-rolled-back-*.log")
-    assert log_of_c[0] in saved.read_text()
+    assert times_of_c
+    assert [time for time in times_of_c if time not in saved.read_text()] == []
     assert saved.stat().st_mode & 0o777 == 0o600
     assert (rolled["image"], rolled["unchecked"]) == (a, ["blobs", "record"])
     assert (node.serving(), placement(node)) == ("A", place)
