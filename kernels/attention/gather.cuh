@@ -66,7 +66,7 @@ __device__ __forceinline__ void fetch_rows(const Call& call, int32_t held, int l
     present = found;
     barrier_arrive_expecting(barrier, 8 * kRowBytes);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) load_box(destination + place_of(i) * kRowBytes, call.rows, 0, 0, rows[i], barrier, kEvictFirst);
+    for (int i = 0; i < 8; ++i) load_box(destination + place_of(i) * kRowBytes, call.rows, 0, 0, rows[i], barrier, call.eviction);
   }
   __syncwarp();
 }

@@ -72,6 +72,7 @@ struct Call {
   __nv_bfloat16* out;
   Partial* partials;  // one for each block, or null if a token's blocks are a cluster
   int64_t index_stride;
+  uint64_t eviction;  // how L2 treats the rows that are fetched
   int cache_rows, tokens, heads, selected, splits;
   int share;  // the strips that a block of a cluster finishes; the last blocks may have fewer
   float scale_log2;

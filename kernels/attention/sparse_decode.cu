@@ -103,9 +103,9 @@ CUtensorMap map_of_rows(const void* cache, int64_t rows) {
 }
 
 // The tokens are spread over `slots` rows of the grid, if those are more.
-// Without a workspace, a token's blocks are a cluster.
+// Without a workspace, a token's blocks are a cluster. With `keep_rows`, L2 keeps a row for the tokens that follow.
 void sparse_decode(Tensor out, std::optional<Tensor> workspace, Tensor q_latent, Tensor q_rope, Tensor cache,
-                   Tensor indices, Tensor counts, double scale, int64_t splits, int64_t slots) {
+                   Tensor indices, Tensor counts, double scale, int64_t splits, int64_t slots, bool keep_rows) {
   STD_TORCH_CHECK(q_latent.is_cuda(), "q_latent must be on a GPU");
   STD_TORCH_CHECK(q_latent.dim() == 3, "q_latent must have 3 dimensions, not ", q_latent.dim());
   STD_TORCH_CHECK(cache.dim() == 2 && indices.dim() == 2, "cache and indices must have 2 dimensions");
@@ -130,6 +130,7 @@ void sparse_decode(Tensor out, std::optional<Tensor> workspace, Tensor q_latent,
   call.indices = checked<int32_t>(indices, "indices", ScalarType::Int, "int32", {tokens, selected}, device, 4);
   call.counts = checked<int32_t>(counts, "counts", ScalarType::Int, "int32", {tokens}, device, 4);
   call.index_stride = indices.stride(0);
+  call.eviction = keep_rows ? kEvictNormal : kEvictFirst;
   call.share = (kStrips + splits - 1) / splits;
   call.cache_rows = rows, call.tokens = tokens, call.heads = heads, call.selected = selected, call.splits = splits;
   call.scale_log2 = scale * M_LOG2E;
@@ -181,7 +182,7 @@ STABLE_TORCH_LIBRARY(kiln_attention, library) {
   library.def("workspace_bytes(int tokens, int splits) -> int");
   library.def(
       "sparse_decode(Tensor! out, Tensor!? workspace, Tensor q_latent, Tensor q_rope, Tensor cache, Tensor indices,"
-      " Tensor counts, float scale, int splits, int slots=0) -> ()");
+      " Tensor counts, float scale, int splits, int slots, bool keep_rows) -> ()");
   library.def("project_values(Tensor! out, Tensor latent, Tensor weights) -> ()");
 }
 

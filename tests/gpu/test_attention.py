@@ -5,7 +5,7 @@ import torch
 
 from kiln_kernels import _library, _timing
 from kiln_kernels.attention import Plan, project_values, sparse_decode
-from kiln_kernels.attention._workload import random_batch, random_cache, reference
+from kiln_kernels.attention._workload import random_batch, random_cache, random_prompt, reference
 
 pytestmark = pytest.mark.skipif(not _library.path("attention").exists(), reason="needs the arm sparse-decode")
 
@@ -42,6 +42,11 @@ def check(batch, plan=None):
 @pytest.mark.parametrize("tokens", [1, 4, 8, 12, 16, 24, 32, 40, 48, 64, 96, 256])
 def test_glm_batches(cache, tokens, heads):
     check(random_batch(cache, tokens, heads, 4096))
+
+
+@pytest.mark.parametrize(("tokens", "context"), [(257, 90112), (1008, 1008), (3000, 4096), (8384, 16384)])
+def test_prompts(cache, tokens, context):
+    check(random_prompt(cache, tokens, 16, context))
 
 
 @pytest.mark.parametrize("splits", range(1, 17))

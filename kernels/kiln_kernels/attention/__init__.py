@@ -11,6 +11,7 @@ __all__ = [
     "LATENT",
     "MAX_HEADS",
     "MAX_SELECTED",
+    "MAX_TOKENS",
     "MAX_VALUE_TOKENS",
     "ROPE",
     "VALUE",
@@ -20,7 +21,7 @@ __all__ = [
 ]
 
 LATENT, ROPE, VALUE, MAX_HEADS, MAX_SELECTED = 512, 64, 256, 16, 2048
-MAX_VALUE_TOKENS = 64
+MAX_TOKENS, MAX_VALUE_TOKENS = 65535, 64
 
 
 @functools.cache
@@ -56,7 +57,7 @@ def sparse_decode(
     if plan.splits > 1 and not plan.clustered:
         workspace = q_latent.new_empty(library.workspace_bytes(tokens, plan.splits), dtype=torch.uint8)
     library.sparse_decode(
-        out, workspace, q_latent, q_rope, cache, indices, counts, scale, plan.splits, plan.slots
+        out, workspace, q_latent, q_rope, cache, indices, counts, scale, plan.splits, plan.slots, plan.keeps_rows
     )
     return out
 

@@ -51,10 +51,27 @@ def random_batch(
     rows = pages.view(requests, -1)[request].gather(1, chosen // PAGE_ROWS) * PAGE_ROWS + chosen % PAGE_ROWS
     indices = torch.full((tokens, MAX_SELECTED), -1, dtype=torch.int32, device=device)
     indices[: tokens - padding, :selected] = rows[: tokens - padding]
+    return _with_queries(cache, indices, heads)
+
+
+def random_prompt(cache: torch.Tensor, tokens: int, heads: int, context: int) -> Batch:
+    """The last tokens of one request. vLLM's own top-k chooses their rows, since the order matters to L2."""
+    from vllm import _custom_ops
+
+    device, scores = cache.device, torch.randn(tokens, context, device=cache.device)
+    ends = torch.arange(context - tokens + 1, context + 1, dtype=torch.int32, device=device)
+    chosen = ends.new_empty(tokens, MAX_SELECTED)
+    _custom_ops.top_k_per_row_prefill(scores, 0 * ends, ends, chosen, tokens, *scores.stride(), MAX_SELECTED)
+    pages = torch.randperm(len(cache) // PAGE_ROWS, dtype=torch.int32, device=device)
+    rows = pages[chosen // PAGE_ROWS] * PAGE_ROWS + chosen % PAGE_ROWS
+    return _with_queries(cache, rows.where(chosen >= 0, -1), heads)
+
+
+def _with_queries(cache: torch.Tensor, indices: torch.Tensor, heads: int) -> Batch:
     return Batch(
         # The absorbed query comes from a product batched over heads.
-        torch.randn(heads, tokens, LATENT, dtype=torch.bfloat16, device=device).transpose(0, 1),
-        torch.randn(tokens, heads, ROPE, dtype=torch.bfloat16, device=device),
+        cache.new_empty(heads, len(indices), LATENT).normal_().transpose(0, 1),
+        cache.new_empty(len(indices), heads, ROPE).normal_(),
         cache,
         indices,
         (indices >= 0).sum(1, dtype=torch.int32),

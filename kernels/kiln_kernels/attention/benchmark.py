@@ -14,7 +14,7 @@ from kiln_kernels.attention import _workload
 from kiln_kernels.attention._workload import Batch
 
 CALLS = 8  # in one graph, each on other rows
-MOST_TOKENS = 256
+MOST_TOKENS, MOST_PROMPT_TOKENS = 256, 8384
 CACHE_ROWS = 4 << 20  # enough for 64 requests of 64k
 MOST_ERROR = 1.1  # times FlashAttention's
 
@@ -23,6 +23,13 @@ class Case(NamedTuple):
     context: int
     shared: float = 0
     padded: bool = False
+    is_prompt: bool = False
+
+    def batch(self, cache: torch.Tensor, tokens: int, heads: int) -> Batch:
+        if self.is_prompt:
+            return _workload.random_prompt(cache, tokens, heads, self.context)
+        padding = tokens // 4 if self.padded else 0
+        return _workload.random_batch(cache, tokens, heads, self.context, self.shared, padding)
 
 
 CASES = {
@@ -31,6 +38,9 @@ CASES = {
     "2k": Case(2048),
     "1000-padded": Case(1000, padded=True),
     "50": Case(50),
+    "prompt-16k": Case(16384, is_prompt=True),
+    "prompt-90k": Case(90112, is_prompt=True),
+    "prompt-190k": Case(190464, is_prompt=True),
 }
 
 
@@ -100,11 +110,7 @@ def measure(
     rounds: int,
     values: bool = False,
 ) -> Result:
-    case = CASES[name]
-    padding = tokens // 4 if case.padded else 0
-    batches = [
-        _workload.random_batch(cache, tokens, heads, case.context, case.shared, padding) for _ in range(CALLS)
-    ]
+    batches = [CASES[name].batch(cache, tokens, heads) for _ in range(CALLS)]
     starts = torch.arange(tokens + 1, dtype=torch.int32, device=cache.device)
     backends: dict[str, Callable[[Batch], torch.Tensor]] = {
         "kiln": lambda batch: attention.sparse_decode(*batch),
@@ -141,6 +147,12 @@ def main(words: Sequence[str] | None = None) -> int:
     counts = functools.partial(_options.token_counts, most=MOST_TOKENS)
     parser.add_argument("--tokens", type=counts, default=[4, 16, 40, 64], help="such as 4,40 or 1-8")
     parser.add_argument(
+        "--prompt-tokens",
+        type=functools.partial(_options.token_counts, most=MOST_PROMPT_TOKENS),
+        default=[320, 1008, 8192],
+        help="the same for the cases of a prompt, which --values leaves as they are",
+    )
+    parser.add_argument(
         "--heads", type=int, nargs="+", choices=(16, 8), default=[16], help="16 at TP4, 8 at TP8"
     )
     parser.add_argument(
@@ -158,9 +170,12 @@ def main(words: Sequence[str] | None = None) -> int:
     print(f"{machine['gpu']}, torch {machine['torch']}; a copy moves {bandwidth / 1e6:.2f} TB/s\n{HEADER}")
     cache = _workload.random_cache(CACHE_ROWS)
     results = []
-    for name, heads, tokens in itertools.product(options.cases, options.heads, options.tokens):
-        results.append(measure(cache, name, heads, tokens, bandwidth, options.rounds, options.values))
-        print(results[-1].line(), flush=True)
+    for name, heads in itertools.product(options.cases, options.heads):
+        is_prompt = CASES[name].is_prompt
+        for tokens in options.prompt_tokens if is_prompt else options.tokens:
+            values = options.values and not is_prompt
+            results.append(measure(cache, name, heads, tokens, bandwidth, options.rounds, values))
+            print(results[-1].line(), flush=True)
     if options.out:
         options.out.mkdir(parents=True, exist_ok=True)
         report = {

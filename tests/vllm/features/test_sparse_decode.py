@@ -81,11 +81,11 @@ def test_the_switch(attention, monkeypatch):
 
 
 @pytest.mark.parametrize("joined", [False, True])
-@pytest.mark.parametrize(("tokens", "heads"), [(1, 16), (40, 8), (ours.MAX_TOKENS, 16)])
-def test_small_batches_reach_the_kernel(layer, calls, tokens, heads, joined):
+@pytest.mark.parametrize(("tokens", "heads"), [(1, 16), (40, 8), (ours.MAX_TOKENS, 16), (257, 16)])
+def test_small_batches_and_prompts_reach_the_kernel(layer, calls, tokens, heads, joined):
     batch = batch_of(tokens, heads)
     result, lse = forward(layer(num_heads=heads), batch, joined)
-    out, _, *tensors, scale, _, _ = calls.library.sparse_decode.call_args.args
+    out, _, *tensors, scale, _, _, _ = calls.library.sparse_decode.call_args.args
     assert all(map(torch.equal, tensors, batch[:5]))
     assert (result is out, lse, out.shape, out.is_contiguous()) == (True, None, (tokens, heads, 512), True)
     assert scale == pytest.approx(_workload.SCALE)
@@ -98,8 +98,8 @@ def test_pages_that_lie_between_other_layers_pages(layer, calls):
     assert torch.equal(calls.library.sparse_decode.call_args.args[4], batch.cache[64:])
 
 
-@pytest.mark.parametrize(("tokens", "heads"), [(ours.MAX_TOKENS + 1, 16), (4, 64)])
-def test_prompts_stay_with_flash_attention(layer, calls, tokens, heads):
+@pytest.mark.parametrize(("tokens", "heads"), [(ours.MAX_TOKENS + 1, 16), (256, 16), (4, 64), (257, 64)])
+def test_the_sizes_between_and_shardqs_heads_stay_with_flash_attention(layer, calls, tokens, heads):
     forward(layer(), batch_of(tokens, heads))
     assert calls.flash.called
     assert not calls.library.sparse_decode.called
@@ -170,4 +170,4 @@ def test_a_plan_never_needs_a_second_wave_that_one_block_a_token_would_not():
         plan = _plans.choose(tokens, resident)
         assert plan.clustered and max(tokens, plan.slots) <= resident(plan.splits)
     assert _plans.choose(48, resident) == Plan(2, slots=66)
-    assert _plans.choose(256, resident) == Plan(1)
+    assert _plans.choose(256, resident) == Plan(1, keeps_rows=True)

@@ -1,4 +1,4 @@
-"""vLLM's FLASH_ATTN_MLA_SPARSE backend, with small batches sent to kiln's kernel."""
+"""vLLM's FLASH_ATTN_MLA_SPARSE backend, with decode steps and prompts sent to kiln's kernel."""
 
 from typing import Any
 
@@ -17,15 +17,17 @@ FEATURE = feature_of(__name__)
 
 # GLM-5.2 on one of four or eight GPUs, and the batches at which the kernel won every case.
 HEADS, MAX_TOKENS = (16, 8), 64
+# Between the two, a block for each token would leave much of the GPU idle, and FlashAttention splits them.
+PROMPT_TOKENS = range(257, attention.MAX_TOKENS + 1)
 
 
 class Sm90SparseImpl(FlashAttnMLASparseImpl):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.kiln_tokens = range(0)
+        self.kiln_tokens = self.kiln_prompt_tokens = range(0)
         if FEATURE.can_run(get_current_vllm_config()) and FEATURE.suits(self._objection()):
-            self.kiln_tokens = range(1, MAX_TOKENS + 1)
-            FEATURE.report_active(f"up to {MAX_TOKENS} tokens")
+            self.kiln_tokens, self.kiln_prompt_tokens = range(1, MAX_TOKENS + 1), PROMPT_TOKENS
+            FEATURE.report_active(f"up to {MAX_TOKENS} tokens, and from {PROMPT_TOKENS.start}")
 
     def _objection(self) -> str | None:
         """Why this layer can never use the kernel."""
@@ -49,7 +51,8 @@ class Sm90SparseImpl(FlashAttnMLASparseImpl):
     ) -> Any:
         latent, rope = q if isinstance(q, tuple) else q.tensor_split([self.kv_lora_rank], dim=-1)
         # ShardQ gives a rank every head of some tokens, which fills FlashAttention's tile.
-        if len(latent) in self.kiln_tokens and latent.shape[1] in HEADS:
+        is_ours = len(latent) in self.kiln_tokens or len(latent) in self.kiln_prompt_tokens
+        if is_ours and latent.shape[1] in HEADS:
             rows, _ = flat_kv_row_view(kv_cache, call["block_size"])
             return attention.sparse_decode(latent, rope, rows, topk_indices, valid_counts, self.scale), None
         return super()._forward_mqa_kernel(q, kv_cache, topk_indices, valid_counts, **call)
