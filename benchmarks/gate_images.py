@@ -37,13 +37,20 @@ class Trial:
 
 MOE_OFF = {"VLLM_GLM52_SM90_FUSED_MOE": "0", "VLLM_GLM52_SM90_PREFILL_MOE": "0"}
 # The arms differ most in decoding, so this work is mostly that. With few layers the host sets the pace.
+# `control` is the baseline too, so that arm must show no change.
 NIGHT = Trial(
-    "stock",
+    "control",
     ["startup", "fixed-work"],
     "default passed every gate",
     small={
-        "screening": {"spread": 0.02},
-        "fixed-work": {"input_tokens": 256, "output_tokens": 1024, "requests_per_stream": 2, "margin": 0.05},
+        "screening": {"spread": 0.02, "finalists": 1},
+        "fixed-work": {
+            "input_tokens": 256,
+            "output_tokens": 512,
+            "requests_per_stream": 1,
+            "first_token_requests": 8,
+            "margin": 0.05,
+        },
     },
 )
 TRIALS = {
@@ -198,9 +205,10 @@ def run(name: str, args: argparse.Namespace) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    for arm in ("stock", "default"):
-        parser.add_argument(f"--{arm}", required=True, metavar="REPO@sha256:DIGEST")
-    parser.add_argument("--control", metavar="REPO@sha256:DIGEST", help="for `--only night`")
+    parser.add_argument("--default", required=True, metavar="REPO@sha256:DIGEST")
+    baseline = parser.add_mutually_exclusive_group(required=True)
+    baseline.add_argument("--stock", metavar="REPO@sha256:DIGEST")
+    baseline.add_argument("--control", metavar="REPO@sha256:DIGEST", help="in its place, for `--only night`")
     parser.add_argument("--out", type=Path, required=True, help="a new folder for the ledgers and evidence")
     parser.add_argument("--only", choices=TRIALS, help="one trial; `startup` is that gate alone")
     place = parser.add_mutually_exclusive_group(required=True)

@@ -62,15 +62,16 @@ def test_after_a_rollback_the_logits_are_those_of_a_cold_start(tmp_path, ranks):
     assert share == 0
     written = sorted(set(settings.ROOT.glob("*/*")) - before, key=lambda path: path.stat().st_mtime_ns)
 
-    # The bad releases have other weights, and another kernel.
-    bad = shutil.copytree(good, tmp_path / "bad")
-    with max(bad.glob("*.safetensors"), key=lambda path: path.stat().st_size).open("r+b") as file:
-        file.seek(-4096, 2)
-        file.write(bytes(4096))
-    for model, env in ((bad, {}), (good, {"KILN_FUSED_DECODE": "0"})):
-        with release(model, **env) as server:
-            assert ask(server, salt)[1] == 0
-    shutil.rmtree(bad)
+    # The bad releases have other weights, and another kernel. Only the engine, and no rank, tells them apart.
+    if ranks == 1:
+        bad = shutil.copytree(good, tmp_path / "bad")
+        with max(bad.glob("*.safetensors"), key=lambda path: path.stat().st_size).open("r+b") as file:
+            file.seek(-4096, 2)
+            file.write(bytes(4096))
+        for model, env in ((bad, {}), (good, {"KILN_FUSED_DECODE": "0"})):
+            with release(model, **env) as server:
+                assert ask(server, salt)[1] == 0
+        shutil.rmtree(bad)
 
     damaged = written[-PROMPT // 512]  # in the middle of the last prompt
     damaged.write_bytes(bytes(1000) + damaged.read_bytes()[1000:])
