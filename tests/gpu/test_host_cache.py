@@ -74,7 +74,7 @@ def test_after_a_rollback_the_logits_are_those_of_a_cold_start(tmp_path, ranks):
         shutil.rmtree(bad)
 
     damaged = written[-PROMPT // 512]  # in the middle of the last prompt
-    damaged.write_bytes(bytes(1000) + damaged.read_bytes()[1000:])
+    damaged.write_bytes(b"damage" + damaged.read_bytes()[6:])
     with release(good) as server:
         warm, share = ask(server, salt)
         assert "1 blocks of the history store are computed again" in server.log()
