@@ -7,10 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kiln.cli import _site
-from kiln.errors import KilnError
 
 if TYPE_CHECKING:
-    from kiln.deploy.outcomes import Outcome
     from kiln.deploy.rollout import Rollout
 
 OPTIONS = ("bundle", "every_byte", "replace")
@@ -45,8 +43,3 @@ def rollout(args: argparse.Namespace, *, restart: bool = False, is_rollback: boo
         names_release=is_rollback and args.to is not None,
     )
     return Rollout(args.ledger, args.channel, options)
-
-
-def require_success(outcome: Outcome) -> None:
-    if not outcome.ok:
-        raise KilnError(outcome.summary)

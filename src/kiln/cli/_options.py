@@ -93,3 +93,12 @@ def launch(args: argparse.Namespace) -> Launch:
 
 def print_json(document: object) -> None:
     print(json.dumps(document, indent=2))
+
+
+def print_result(args: argparse.Namespace, document: object, *lines: object) -> None:
+    """The document with --json, and otherwise the lines."""
+    if args.json:
+        print_json(document)
+    else:
+        for line in lines:
+            print(line, flush=True)

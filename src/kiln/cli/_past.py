@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from kiln.cli import _options
-from kiln.cli._show import release_rows
+from kiln.cli._show import pinned_json, release_rows
 from kiln.formats.schema import Json
 from kiln.release.ledger import past
 from kiln.release.ledger.channel import Channel
@@ -35,9 +35,9 @@ def show(channels: Sequence[Channel], at: str, *, as_json: bool, as_list: bool) 
 
 
 def _report(channel: Channel, time: str) -> Json:
-    pinned, ran = channel.current, past.ran(channel)
+    ran = past.ran(channel)
     return {
-        **(pinned.report() if pinned else {"channel": channel.name, "image": None, "digest": None}),
+        **pinned_json(channel),
         "at": time,
         "ran": ran.release.report() if ran and ran.release else None,
         "since": ran and ran.since,

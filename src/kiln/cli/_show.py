@@ -7,9 +7,10 @@ from kiln.formats.launch import Launch
 from kiln.formats.schema import Json
 from kiln.formats.secrets import mask_json
 from kiln.release.ledger import site
+from kiln.release.ledger.channel import Channel
 from kiln.release.ledger.entries import Entry, Policy
 from kiln.release.signing.keys import fingerprint
-from kiln.system.text import table
+from kiln.system.text import columns
 
 
 def model(launch: Launch) -> str:
@@ -39,9 +40,14 @@ def launch_rows(launch: Launch) -> list[tuple[str, str]]:
     return [(title, shlex.join(words)) for title, words in given.items() if words]
 
 
-def print_release(entry: Entry) -> None:
-    print(entry.channel)
-    table(release_rows(entry))
+def release_lines(entry: Entry) -> list[str]:
+    return [entry.channel, *columns(release_rows(entry))]
+
+
+def pinned_json(channel: Channel) -> Json:
+    if channel.current:
+        return channel.current.report()
+    return {"channel": channel.name, "image": None, "digest": None}
 
 
 def release_rows(entry: Entry) -> list[tuple[str, object]]:

@@ -7,7 +7,7 @@ import argparse
 
 from kiln.build import flake, places
 from kiln.cli import _options
-from kiln.system.text import table
+from kiln.system.text import columns
 
 GROUP = "build"
 
@@ -18,8 +18,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     arms = flake.summaries(places.flake() / "overlays")
-    if args.json:
-        _options.print_json({"arms": [{"name": name, "summary": text} for name, text in arms.items()]})
-    else:
-        table(arms.items(), "")
+    listed = [{"name": name, "summary": text} for name, text in arms.items()]
+    _options.print_result(args, {"arms": listed}, *columns(arms.items(), ""))
     return 0

@@ -32,8 +32,5 @@ def run(args: argparse.Namespace) -> int:
             say(f"the image is built, but `kiln setup` must succeed before `nix flake check` can: {error}")
     _building.warn_of_compiling(layout)
     result = _building.summary(args.arm, layout) | {"layout": str(layout)}
-    if args.json:
-        _options.print_json(result)
-    else:
-        print(result["digest"])
+    _options.print_result(args, result, result["digest"])
     return 0

@@ -9,7 +9,7 @@ from dataclasses import asdict
 
 from kiln.build.setup import cleaning
 from kiln.cli import _options
-from kiln.system.text import size, table
+from kiln.system.text import columns, size
 
 GROUP = "build"
 
@@ -24,16 +24,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     freed = cleaning.clean(everything=args.all, dry_run=args.dry_run)
-    if args.json:
-        _options.print_json({"dry_run": args.dry_run, **asdict(freed)})
-        return 0
-    table(
-        [
-            ("Nix store", size(freed.store_bytes), f"{freed.store_paths} paths"),
-            ("kiln's cache", size(freed.cache_bytes), f"{len(freed.cache_folders)} folders"),
-        ],
-        indent="",
-        right=[1],
-    )
-    print(f"{'would free' if args.dry_run else 'freed'} {size(freed.store_bytes + freed.cache_bytes)}")
+    rows = [
+        ("Nix store", size(freed.store_bytes), f"{freed.store_paths} paths"),
+        ("kiln's cache", size(freed.cache_bytes), f"{len(freed.cache_folders)} folders"),
+    ]
+    total = f"{'would free' if args.dry_run else 'freed'} {size(freed.store_bytes + freed.cache_bytes)}"
+    result = {"dry_run": args.dry_run, **asdict(freed)}
+    _options.print_result(args, result, *columns(rows, "", right=[1]), total)
     return 0

@@ -8,6 +8,7 @@ import argparse
 from dataclasses import asdict
 
 from kiln.cli import _deploying, _options
+from kiln.errors import KilnError
 from kiln.system.text import printable
 
 GROUP = "release"
@@ -31,5 +32,6 @@ def run(args: argparse.Namespace) -> int:
         _options.print_json({"ok": outcome.ok, **asdict(outcome)})
     elif outcome.ok:
         print(printable(outcome.summary))
-    _deploying.require_success(outcome)
+    if not outcome.ok:
+        raise KilnError(outcome.summary)
     return 0

@@ -14,7 +14,6 @@ from kiln.release.ledger import ledger_file
 from kiln.release.oci import bundle, refs
 from kiln.system import text
 from kiln.system.progress import note
-from kiln.system.text import table
 
 GROUP = "release"
 
@@ -48,11 +47,7 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("--evidence is for exporting a channel")
     bundle.write(image, args.file, base, release)
     size, needs = args.file.stat().st_size, base.digest if base else None
-    if args.json:
-        _options.print_json({"file": str(args.file), "bytes": size, "digest": image.digest, "base": needs})
-    else:
-        table(
-            [("wrote", f"{args.file}, {text.size(size)}"), ("needs", needs), ("digest", image.digest)],
-            indent="",
-        )
+    result = {"file": str(args.file), "bytes": size, "digest": image.digest, "base": needs}
+    rows = [("wrote", f"{args.file}, {text.size(size)}"), ("needs", needs), ("digest", image.digest)]
+    _options.print_result(args, result, *text.columns(rows, ""))
     return 0

@@ -110,7 +110,7 @@ def run(args: argparse.Namespace) -> int:
         plain_http=args.plain_http,
     )
     if args.estimate:
-        _show_estimate(downtime.estimate(job), back_by, args.json)
+        _show_estimate(downtime.estimate(job), back_by, args)
         return 0
     finish = runner.run(job, back_by=back_by, reason=args.reason, by=args.by)
     if isinstance(finish.records, Evidence) and not finish.records.has(SEAL):
@@ -123,7 +123,7 @@ def run(args: argparse.Namespace) -> int:
     return status
 
 
-def _show_estimate(estimate: downtime.Estimate, back_by: datetime | None, as_json: bool) -> None:
+def _show_estimate(estimate: downtime.Estimate, back_by: datetime | None, args: argparse.Namespace) -> None:
     facts, lines = dict.fromkeys(("back_by", "in_time", "spare_s")), [estimate.describe()]
     if back_by:
         spare_s = round(Deadline(back_by, estimate.down, estimate.load_s).spare_s(estimate.seconds))
@@ -134,10 +134,7 @@ def _show_estimate(estimate: downtime.Estimate, back_by: datetime | None, as_jso
             if spare_s > 0
             else f"it would NOT end by {moment}: it needs about {margin} more to reach a verdict"
         )
-    if as_json:
-        _options.print_json(asdict(estimate) | facts)
-    else:
-        print(*lines, sep="\n")
+    _options.print_result(args, asdict(estimate) | facts, *lines)
 
 
 def _show(kept: Evidence | Night, args: argparse.Namespace) -> int:

@@ -45,8 +45,5 @@ def run(args: argparse.Namespace) -> int:
     name = (
         transfer.send(image, registry, tag=tag).name if registry else site_bundles.keep(source, args.ledger)
     )
-    if args.json:
-        _options.print_json({"image": str(name), "digest": image.digest})
-    else:
-        print(name)
+    _options.print_result(args, {"image": str(name), "digest": image.digest}, name)
     return 0

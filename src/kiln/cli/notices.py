@@ -18,8 +18,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     image = refs.resolve(args.ref, ledger=args.ledger, plain_http=args.plain_http)
     found = notices.read(image).decode(errors="replace")
-    if args.json:
-        _options.print_json({"digest": image.digest, "notices": found})
-    else:
-        print(text.printable_lines("\n".join(found.splitlines())))
+    shown = text.printable_lines("\n".join(found.splitlines()))
+    _options.print_result(args, {"digest": image.digest, "notices": found}, shown)
     return 0

@@ -12,7 +12,7 @@ A NAME that no overlay lists starts a new patch, at the end of control's series.
 
 import argparse
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from itertools import chain
 from pathlib import Path
@@ -97,10 +97,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _status(args: argparse.Namespace, series: report.Series) -> int:
     verdicts = report.report(series, patches.pinned(places.locks(), args.wheel))
-    if args.json:
-        _options.print_json({"patches": list(map(asdict, verdicts))})
-    else:
-        print(report.as_text(verdicts))
+    _options.print_result(args, {"patches": list(map(asdict, verdicts))}, report.as_text(verdicts))
     return 0 if all(verdict.builds for verdict in verdicts) else 1
 
 
@@ -138,13 +135,9 @@ def _export(args: argparse.Namespace, series: report.Series) -> int:
     if not (own := _patches_of(args.arm, series)):
         raise KilnError(f"the arm {args.arm} has no patches")
     edit.require_saved(places.flake())
-    written = exporting.export(
-        own, patches.pinned(places.locks()), args.output or Path(f"{args.arm}-patches")
-    )
-    if args.json:
-        _options.print_json({"arm": args.arm, "written": list(map(str, written))})
-    else:
-        print(*written, sep="\n")
+    folder = args.output or Path(f"{args.arm}-patches")
+    written = exporting.export(own, patches.pinned(places.locks()), folder)
+    _options.print_result(args, {"arm": args.arm, "written": list(map(str, written))}, *written)
     return 0
 
 
@@ -175,33 +168,25 @@ def _import(args: argparse.Namespace, series: report.Series) -> int:
     written = [
         str(path.relative_to(root)) for path in arm.write(root, args.name, overlay, imported, without, base)
     ]
-    if args.json:
-        left_out = {why: sorted(paths) for why, paths in imported.left_out.items()}
-        found = {
-            "arm": args.name,
-            "written": written,
-            "compiled": sorted(imported.compiled),
-            "left_out": left_out,
-        }
-        _options.print_json(found)
-    else:
-        _show_import(written, imported)
-        print(f"Next: ./kiln build {args.name}{_same_target(args)}")
+    result = {
+        "arm": args.name,
+        "written": written,
+        "compiled": sorted(imported.compiled),
+        "left_out": {why: sorted(paths) for why, paths in imported.left_out.items()},
+    }
+    build = f"Next: ./kiln build {args.name}{_same_target(args)}"
+    _options.print_result(args, result, *(f"wrote {path}" for path in written), *_groups(imported), build)
     return 0
 
 
-def _show_import(written: list[str], imported: Imported) -> None:
-    print(*(f"wrote {path}" for path in written), sep="\n")
-    groups = {"To be compiled": imported.compiled} | {
-        f"Left out ({why})": paths for why, paths in imported.left_out.items()
-    }
-    for title, paths in groups.items():
-        shown = [printable(path) for path in sorted(paths)[:_PATHS_SHOWN]]
-        more = (
-            [f"and {len(paths) - len(shown)} more; --json lists them all"] if len(paths) > len(shown) else []
-        )
+def _groups(imported: Imported) -> Iterator[str]:
+    left_out = {f"Left out ({why})": paths for why, paths in imported.left_out.items()}
+    for title, paths in {"To be compiled": imported.compiled, **left_out}.items():
         if paths:
-            print(f"{title}:", *shown, *more, sep="\n    ")
+            yield f"{title}:"
+            yield from (f"    {printable(path)}" for path in sorted(paths)[:_PATHS_SHOWN])
+        if len(paths) > _PATHS_SHOWN:
+            yield f"    and {len(paths) - _PATHS_SHOWN} more; --json lists them all"
 
 
 def _same_target(args: argparse.Namespace) -> str:

@@ -10,7 +10,7 @@ import argparse
 from pathlib import Path
 
 from kiln.cli import _options
-from kiln.cli._show import print_release
+from kiln.cli._show import release_lines
 from kiln.deploy.pinning import pinning
 from kiln.errors import UsageError
 from kiln.formats.launch import Launch
@@ -85,8 +85,5 @@ def _pin(args: argparse.Namespace) -> Entry:
 
 def run(args: argparse.Namespace) -> int:
     entry = _pin(args)
-    if args.json:
-        _options.print_json(entry.report())
-    else:
-        print_release(entry)
+    _options.print_result(args, entry.report(), *release_lines(entry))
     return 0

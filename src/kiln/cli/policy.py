@@ -86,8 +86,6 @@ def run(args: argparse.Namespace) -> int:
     for entry in (channel.current, channel.back(1)):
         if key and entry and entry.signer != fingerprint(key):
             say(f"a rollback to {entry.image} now needs this key's signature; `kiln push --sign` adds one")
-    if args.json:
-        _options.print_json({"channel": channel.name, **asdict(channel.policy)})
-    else:
-        print(f"{channel.name} demands {demands(channel.policy)}")
+    result = {"channel": channel.name, **asdict(channel.policy)}
+    _options.print_result(args, result, f"{channel.name} demands {demands(channel.policy)}")
     return 0

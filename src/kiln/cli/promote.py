@@ -7,7 +7,7 @@ import argparse
 from pathlib import Path
 
 from kiln.cli import _options
-from kiln.cli._show import print_release
+from kiln.cli._show import release_lines
 from kiln.errors import UsageError
 from kiln.formats.oci import DIGEST
 from kiln.gate import promotion
@@ -69,8 +69,5 @@ def run(args: argparse.Namespace) -> int:
         reason=args.reason,
         by=args.by,
     )
-    if args.json:
-        _options.print_json(entry.report())
-    else:
-        print_release(entry)
+    _options.print_result(args, entry.report(), *release_lines(entry))
     return 0

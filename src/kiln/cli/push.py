@@ -33,8 +33,5 @@ def run(args: argparse.Namespace) -> int:
         raise KilnError(f"there is no key at {args.sign!r}; `cosign generate-key-pair` makes one")
     image = refs.resolve(args.layout, ledger=args.ledger, plain_http=args.plain_http)
     copy = transfer.send(image, Registry(repository, args.plain_http), tag=tag, key=args.sign)
-    if args.json:
-        _options.print_json({"image": copy.name, "digest": copy.digest})
-    else:
-        print(copy.name)
+    _options.print_result(args, {"image": copy.name, "digest": copy.digest}, copy.name)
     return 0

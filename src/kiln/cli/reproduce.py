@@ -37,8 +37,5 @@ def run(args: argparse.Namespace) -> int:
             "rebuilt": [rebuild.name(step) for step in steps],
             "on_another_cpu": other_cpu.again(steps),
         }
-    if args.json:
-        _options.print_json(result)
-    else:
-        print(f"reproduced {result['digest']}")
+    _options.print_result(args, result, f"reproduced {result['digest']}")
     return 0

@@ -12,8 +12,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 from kiln.cli import _deploying, _options, _site
-from kiln.cli._show import print_release
+from kiln.cli._show import release_lines
 from kiln.deploy.pinning.rollback import rollback
+from kiln.errors import KilnError
 from kiln.system.progress import say
 from kiln.system.text import printable
 
@@ -71,11 +72,11 @@ def run(args: argparse.Namespace) -> int:
             {**entry.report(), **({"deployment": {"ok": outcome.ok, **asdict(outcome)}} if outcome else {})}
         )
     elif outcome is None or outcome.ok:
-        print_release(entry)
+        print(*release_lines(entry), sep="\n", flush=True)
         if outcome:
             print(printable(outcome.summary))
         else:
             say(f"no server has been restarted; `kiln deploy {entry.channel}` does that")
-    if outcome:
-        _deploying.require_success(outcome)
+    if outcome and not outcome.ok:
+        raise KilnError(outcome.summary)
     return 0

@@ -10,7 +10,7 @@ from kiln.cli._show import site_rows
 from kiln.deploy.pinning import pinning
 from kiln.errors import UsageError
 from kiln.release.ledger import ledger_file, site
-from kiln.system.text import table
+from kiln.system.text import columns
 
 GROUP = "release"
 
@@ -39,9 +39,8 @@ def run(args: argparse.Namespace) -> int:
         channel = pinning.set_site(args.ledger, args.channel, given | unset, reason=args.reason, by=args.by)
     else:
         channel = ledger_file.read(args.ledger).channel(args.channel)
-    if args.json:
-        _options.print_json({"channel": channel.name, **dict.fromkeys(site.KEYS), **channel.site.to_json()})
-    else:
-        print(channel.name)
-        table(site_rows(channel.site.to_json()) or [("nothing is stored, so each setting has its default",)])
+    stored = channel.site.to_json()
+    result = {"channel": channel.name, **dict.fromkeys(site.KEYS), **stored}
+    rows = columns(site_rows(stored) or [("nothing is stored, so each setting has its default",)])
+    _options.print_result(args, result, channel.name, *rows)
     return 0

@@ -11,7 +11,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from kiln.cli import _options, _past, _site
-from kiln.cli._show import demands, launch_rows, model, release_rows, site_rows
+from kiln.cli._show import demands, launch_rows, model, pinned_json, release_rows, site_rows
 from kiln.deploy.pinning import behind
 from kiln.errors import UsageError
 from kiln.formats.oci import short
@@ -132,11 +132,7 @@ def _live_rows(look: live.Live) -> list[tuple[str, str]]:
 def _report(channel: Channel, look: live.Live | None, lag: behind.Behind | None) -> dict[str, object]:
     before = channel.back(1)
     return {
-        **(
-            channel.current.report()
-            if channel.current
-            else {"channel": channel.name, "image": None, "digest": None}
-        ),
+        **pinned_json(channel),
         "rollback_to": str(before.image) if before else None,
         "policy": asdict(channel.policy),
         "behind": lag and asdict(lag),

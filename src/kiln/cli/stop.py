@@ -21,9 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     changed = halting.stop(args.ledger, args.channel, _site.given(args), reason=args.reason, by=args.by)
-    if args.json:
-        _options.print_json({"ok": True, "channel": args.channel, "changed": changed})
-    else:
-        state = "is stopped" if changed else "was stopped already"
-        print(f"{args.channel} {state}; `kiln deploy {args.channel}` starts it")
+    result = {"ok": True, "channel": args.channel, "changed": changed}
+    state = "is stopped" if changed else "was stopped already"
+    _options.print_result(args, result, f"{args.channel} {state}; `kiln deploy {args.channel}` starts it")
     return 0

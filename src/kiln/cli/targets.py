@@ -8,7 +8,7 @@ import argparse
 from kiln.build import flake, places
 from kiln.cli import _options
 from kiln.formats.target import DEFAULT
-from kiln.system.text import table
+from kiln.system.text import columns
 
 GROUP = "build"
 
@@ -19,9 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     targets = flake.summaries(places.flake() / "targets")
-    if args.json:
-        rows = [{"name": name, "summary": text, "default": name == DEFAULT} for name, text in targets.items()]
-        _options.print_json({"targets": rows})
-    else:
-        table(([name, text + " (default)" * (name == DEFAULT)] for name, text in targets.items()), "")
+    listed = [{"name": name, "summary": text, "default": name == DEFAULT} for name, text in targets.items()]
+    rows = [(name, text + " (default)" * (name == DEFAULT)) for name, text in targets.items()]
+    _options.print_result(args, {"targets": listed}, *columns(rows, ""))
     return 0

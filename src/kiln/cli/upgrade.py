@@ -58,10 +58,7 @@ def run(args: argparse.Namespace) -> int:
                 opened, Order(vllm=args.vllm, source=args.source, ignore_as_of=args.ignore_as_of)
             )
             lines = _report(result)
-    if args.json:
-        _options.print_json(result)
-    else:
-        print(*lines, sep="\n")
+    _options.print_result(args, result, *lines)
     return 0
 
 

@@ -16,7 +16,7 @@ from kiln.release.ledger.entries import Entry
 from kiln.release.oci.refs import Pinned
 from kiln.release.scanning import packages
 from kiln.system.progress import say
-from kiln.system.text import table
+from kiln.system.text import columns
 
 GROUP = "release"
 
@@ -48,14 +48,8 @@ def run(args: argparse.Namespace) -> int:
                 unknown.append(release)
                 continue
             found += [(release, package) for package in held.values() if package.is_named(args.package)]
-    if args.json:
-        _options.print_json(
-            {"found": [release | asdict(each) for release, each in found], "unknown": unknown}
-        )
-    elif found:
-        table(
-            ((r["channel"], r["release"], short(r["digest"]), _scanning.named(each)) for r, each in found), ""
-        )
-    else:
-        print(f"no {'other ' if unknown else ''}channel's SBOM lists that package")
+    result = {"found": [release | asdict(each) for release, each in found], "unknown": unknown}
+    rows = [(r["channel"], r["release"], short(r["digest"]), _scanning.named(each)) for r, each in found]
+    lines = columns(rows, "") or [f"no {'other ' if unknown else ''}channel's SBOM lists that package"]
+    _options.print_result(args, result, *lines)
     return 1 if unknown else 0

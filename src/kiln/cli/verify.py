@@ -14,7 +14,6 @@ from kiln.release.signing import signatures
 from kiln.release.signing.keys import read_public_key
 from kiln.release.verify import verify
 from kiln.system import text
-from kiln.system.text import table
 
 GROUP = "release"
 
@@ -43,19 +42,14 @@ def run(args: argparse.Namespace) -> int:
         if args.json:
             _options.print_json({"ok": False, "error": str(error)})
         raise
-    if args.json:
-        _options.print_json({"ok": True, **asdict(found), "signers": signers})
-        return 0
+    left_out = f"{found.left_out} blobs, which `kiln import` checks at the site"
     why_not = "its layers are not in this bundle" if found.has_record else "the image has no record"
     rows = [
         ("verified", found.digest),
         ("blobs", f"{found.blobs}, {text.size(found.bytes)}"),
-        (
-            "left out",
-            f"{found.left_out} blobs, which `kiln import` checks at the site" if found.left_out else None,
-        ),
+        ("left out", left_out if found.left_out else None),
         ("Marlin", found.marlin or f"not checked: {why_not}"),
         ("signed by", ", ".join(signers) or "not checked: no key was given"),
     ]
-    table(rows, indent="")
+    _options.print_result(args, {"ok": True, **asdict(found), "signers": signers}, *text.columns(rows, ""))
     return 0

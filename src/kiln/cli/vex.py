@@ -19,7 +19,7 @@ from kiln.release.scanning.openvex import Verdict
 from kiln.release.signing import cosign
 from kiln.release.signing.keys import fingerprint
 from kiln.system.progress import note
-from kiln.system.text import table
+from kiln.system.text import columns
 
 GROUP = "release"
 
@@ -93,8 +93,8 @@ def run(args: argparse.Namespace) -> int:
         if not (held := verdicts.read(image, _scanning.key(args, image))):
             raise KilnError(f"{image.name} has no verdicts; `kiln vex --help` says how to record one")
         _options.print_json(openvex.document(image.digest, held))
-    elif args.json:
-        _options.print_json({"digest": image.digest, "verdicts": list(map(asdict, _record(args, image)))})
     else:
-        table(((each.id, each.purl, each.describe()) for each in _record(args, image)), indent="")
+        recorded = _record(args, image)
+        rows = columns(((each.id, each.purl, each.describe()) for each in recorded), "")
+        _options.print_result(args, {"digest": image.digest, "verdicts": list(map(asdict, recorded))}, *rows)
     return 0
