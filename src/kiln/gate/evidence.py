@@ -29,7 +29,7 @@ DONE = "step.json"
 WEIGHTS = "weights.json"
 FINALISTS = "arms"
 _Kind = TypeVar("_Kind", bound="Records")
-_Header = TypeVar("_Header")
+_Value = TypeVar("_Value")
 # File managers and archivers leave these in any folder that a reviewer opens. No verdict reads them.
 _LITTER = re.compile(
     r"__MACOSX/.*|(.*/)?(\._[^/]*|\.DS_Store|Thumbs\.db|[Dd]esktop\.ini|\.directory|[^/]*:Zone\.Identifier)"
@@ -101,6 +101,9 @@ class Folder:
         except ValueError as error:
             raise KilnError(f"{self.path / name} is damaged: {error}") from None
 
+    def typed(self, name: str, hint: type[_Value]) -> _Value:
+        return schema.typed(self.json(name), hint, str(self.path / name))
+
     def write_text(self, name: str, text: str) -> None:
         self._write(name, mask(text))
 
@@ -121,9 +124,8 @@ class Records(Folder):
 
     HEADER = RUN  # the file that says what the run measures
 
-    def _header(self, newest: int, hint: type[_Header]) -> _Header:
-        what = str(self.path / self.HEADER)
-        header = schema.typed(self.json(self.HEADER), dict[str, Any], what)
+    def _header(self, newest: int, hint: type[_Value]) -> _Value:
+        header, what = self.typed(self.HEADER, dict[str, Any]), str(self.path / self.HEADER)
         schema.check_version(header.get("version"), newest, what, "version")
         return schema.typed(header, hint, what)
 
@@ -132,7 +134,7 @@ class Records(Folder):
         return sorted(f"{gate}/{done.parent.name}" for done in (self.path / gate).glob(f"*/{DONE}"))
 
     def step(self, name: str) -> DoneStep:
-        return schema.typed((self / name).json(DONE), DoneStep, str(self.path / name / DONE))
+        return (self / name).typed(DONE, DoneStep)
 
     @contextmanager
     def reading(self) -> Iterator[None]:

@@ -159,7 +159,7 @@ def make(
         if given and given not in used and not only:
             raise UsageError(f"no arm would run on {option}, as each names a checkpoint of its own")
     for first, second in combinations(candidates, 2):
-        if first.may_be(second.digest, second.launch, second.weights):
+        if first.may_equal(second):
             raise KilnError(
                 f"the arms {first.arm} and {second.arm} have the same image, settings and weights"
             )

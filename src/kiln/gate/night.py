@@ -42,6 +42,10 @@ class Night(Records):
     def arms(self) -> dict[str, Side]:
         return {str(side.arm): side for side in map(Side.from_json, self.run["arms"])}
 
+    @property
+    def differences(self) -> dict[str, list[list[str]]]:
+        return dict(zip(self.arms, self.run["differences"], strict=True))
+
     def finalist(self, arm: str) -> Evidence:
         return Evidence(self.path / FINALISTS / arm)
 

@@ -82,7 +82,7 @@ def _arm(folder: Path, channel: Channel, arm: str) -> Side:
         each for each in named if each.baseline.may_be(now.image.digest, now.launch, now.weights)
     ] or named[-1:]
     last, side = named[-1], named[-1].arms[arm]
-    if any(not night.arms[arm].may_be(side.digest, side.launch, side.weights) for night in named):
+    if any(not night.arms[arm].may_equal(side) for night in named):
         listed = "".join(
             f"\n  --evidence {shlex.quote(str(night.path))}:  {night.arms[arm].describe()}" for night in named
         )

@@ -44,6 +44,9 @@ class Side:
         same_weights = None in (weights, self.weights) or weights == self.weights
         return digest == self.digest and launch in (None, self.launch) and same_weights
 
+    def may_equal(self, other: "Side") -> bool:
+        return self.may_be(other.digest, other.launch, other.weights)
+
     @property
     def name(self) -> str:
         return f"arm {self.arm}" if self.arm else ROLE_NAMES[self.role]

@@ -12,7 +12,6 @@ from statistics import median
 
 from kiln.deploy.waiting import ServerFailure
 from kiln.errors import KilnError
-from kiln.formats import schema
 from kiln.gate.evidence import Folder
 from kiln.gate.measure import stream
 from kiln.gate.measure.api import COMPLETIONS, Api
@@ -125,7 +124,7 @@ def _require_no_error(played: stream.Played) -> None:
 
 
 def read(folder: Folder, name: str) -> Result:
-    played = schema.typed(folder.json(f"{name}.json"), stream.Played, f"{folder.path / name}.json")
+    played = folder.typed(f"{name}.json", stream.Played)
     calls = played["calls"]
     firsts = [1000 * seconds for call in calls if (seconds := call["first_token_s"]) is not None]
     stalls = [1000 * seconds for call in calls if (seconds := call["longest_gap_s"]) is not None]

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from kiln.errors import KilnError
-from kiln.formats import schema
 from kiln.gate import nesting
 from kiln.gate.evidence import DONE, Evidence
 from kiln.gate.measure import bench
@@ -119,10 +118,9 @@ def table(evidence: Evidence) -> Table:
     for role in (BASELINE, CANDIDATE):
         folder = evidence / f"{NAME}/{role}"
         if folder.has(_FILE):
-            phases = schema.typed(folder.json(_FILE), dict[str, dict[str, Kernels]], str(folder.path / _FILE))
             found[role] = {
                 phase: {rank: _by_category(kernels) for rank, kernels in ranks.items()}
-                for phase, ranks in phases.items()
+                for phase, ranks in folder.typed(_FILE, dict[str, dict[str, Kernels]]).items()
             }
     return found
 

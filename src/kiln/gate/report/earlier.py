@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import TypedDict
 
 from kiln.errors import KilnError
-from kiln.formats import schema
 from kiln.gate import evidence as evidences
 from kiln.gate import night as nights
 from kiln.gate.evidence import SEAL, Records
@@ -40,10 +39,7 @@ def record(night: Night, roots: Sequence[Path]) -> None:
         for run in runs:
             # A damaged folder of another run must not stop this one.
             with contextlib.suppress(KilnError, OSError), run.reading():
-                then = run.baseline
-                if run.path != night.path.resolve() and night.baseline.may_be(
-                    then.digest, then.launch, then.weights
-                ):
+                if run.path != night.path.resolve() and night.baseline.may_equal(run.baseline):
                     found += list(_attempts(run, night))
     night.write_json(_FILE, sorted(found, key=lambda each: each["time"]))
     for each in found:
@@ -52,14 +48,11 @@ def record(night: Night, roots: Sequence[Path]) -> None:
 
 
 def read(night: Night) -> list[Attempt]:
-    return schema.typed(night.json(_FILE), list[Attempt], str(night.path / _FILE))
+    return night.typed(_FILE, list[Attempt])
 
 
 def _attempts(run: Night | evidences.Evidence, night: Night) -> Iterator[Attempt]:
     def attempt(side: Side, status: str, reason: str, change: float | None) -> Attempt:
-        same = (
-            arm for arm, ours in night.arms.items() if ours.may_be(side.digest, side.launch, side.weights)
-        )
         return Attempt(
             run=run.path.name,
             time=_began(run),
@@ -68,7 +61,7 @@ def _attempts(run: Night | evidences.Evidence, night: Night) -> Iterator[Attempt
             status=status,
             reason=reason,
             change=change,
-            same_as=next(same, None),
+            same_as=next((arm for arm, ours in night.arms.items() if ours.may_equal(side)), None),
         )
 
     if isinstance(run, Night):

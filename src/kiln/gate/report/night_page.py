@@ -22,7 +22,6 @@ def page(night: Night, result: Standings) -> str:
         ("baseline", markup.side(night.baseline)),
         ("hardware", escape(hardware.summary(night.run["hardware"]))),
     ]
-    differences = night_summary.differences(night)
     body = [
         markup.table(facts),
         "<h2>Ranking</h2>",
@@ -36,7 +35,7 @@ def page(night: Night, result: Standings) -> str:
         *(
             markup.differences(
                 f"<b>{escape(arm.name)}</b> <small>{markup.side(night.arms[arm.name])}</small>",
-                differences[arm.name],
+                night.differences[arm.name],
             )
             for arm in result.arms
         ),

@@ -10,7 +10,6 @@ from kiln.gate.night import Night
 from kiln.gate.report import earlier
 from kiln.system.text import columns, printable
 
-FILE = earlier.RANKING
 HEADING = ("", "arm", "outcome", "stage", "throughput", "interval", "why")
 _DIFFERENCES_SHOWN = 6
 
@@ -23,16 +22,12 @@ def promote_words(night: Night, result: Standings) -> list[str]:
     return words + ["--evidence", f"evidence/{night.path.name}"] * reused
 
 
-def differences(night: Night) -> dict[str, list[list[str]]]:
-    return dict(zip(night.arms, night.run["differences"], strict=True))
-
-
 def to_json(night: Night, result: Standings) -> Json:
     def arm(rank: int, standing: Standing) -> Json:
         side, fields = night.arms[standing.name], asdict(standing)
         gain = fields.pop("gain") or dict.fromkeys(("change", "low", "high"))
         candidate = {"image": side.image, **side.launch.to_json(), "weights": side.weights}
-        return {"rank": rank, **fields, **gain, **candidate, "differences": differences(night)[standing.name]}
+        return {"rank": rank, **fields, **gain, **candidate, "differences": night.differences[standing.name]}
 
     return {
         "passed": bool(result.winner),
@@ -84,7 +79,7 @@ def lines(night: Night, result: Standings) -> Iterator[str]:
     yield from ["", "What differs from the baseline"]
     listed = []
     for arm in result.arms:
-        found = [f"{kind} {name}: {change}" for kind, name, change in differences(night)[arm.name]]
+        found = [f"{kind} {name}: {change}" for kind, name, change in night.differences[arm.name]]
         if (more := len(found) - _DIFFERENCES_SHOWN) > 1:
             found[_DIFFERENCES_SHOWN:] = [f"and {more} more, which the page and --json list"]
         listed += [("" if number else arm.name, line) for number, line in enumerate(found or ["nothing"])]

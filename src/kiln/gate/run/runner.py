@@ -148,7 +148,7 @@ class _Runner:
     def conclude(self, night: Night) -> None:
         """A night that ran out of time has its report too, but stays unsealed, so that it can go on."""
         result = standings.of(night)
-        night.write_json(night_summary.FILE, night_summary.to_json(night, result))
+        night.write_json(earlier.RANKING, night_summary.to_json(night, result))
         night.write_text(page.FILE, night_page.page(night, result))
 
         def note_early_failures(digest: str) -> None:
