@@ -13,13 +13,13 @@ from kiln.gate.judge.schedule import Look
 from kiln.gate.measure import agent_loop, bench, kernel_time
 from kiln.gate.measure.bench import Load, Result
 from kiln.gate.plan.model import FixedWork
-from kiln.gate.run import logs
 from kiln.gate.run.steps import Run, Step, Task
 from kiln.gate.side import BASELINE, CANDIDATE
 from kiln.system.progress import say
 
 NAME = "fixed-work"
 WARM_UP = "warm-up"
+_COMPILED = "JIT compilation during inference"  # in vLLM's log
 
 
 def starts(plan: FixedWork, count: int) -> dict[str, str]:
@@ -109,7 +109,7 @@ def warm_up_and_time(step: Step, work: dict[str, Callable[[], None]]) -> None:
 
 
 def _compilations(step: Step) -> int:
-    return logs.compilations(step.servers.raw_log(step.side)) if step.plan.server.vllm else 0
+    return step.servers.raw_log(step.side).count(_COMPILED) if step.plan.server.vllm else 0
 
 
 def judge(evidence: Evidence) -> Outcome:
@@ -126,10 +126,8 @@ def judge(evidence: Evidence) -> Outcome:
 
 def _judge_at(evidence: Evidence, look: Look) -> Outcome:
     plan, loop = evidence.plan.fixed_work, evidence.plan.agent_loop
-    roles, timed = (
-        starts(plan, look.starts),
-        {name: load for name, load in loads(plan).items() if name != WARM_UP},
-    )
+    roles = starts(plan, look.starts)
+    timed = {name: load for name, load in loads(plan).items() if name != WARM_UP}
     results = {name: {step: Result.read(evidence / step, name) for step in roles} for name in timed}
     if loop.turns:
         name = figures.AGENTS_FILE

@@ -141,10 +141,8 @@ def _never_arrived(evidence: Evidence) -> str | None:
         return "the candidate's --serve-args or --env held a key, which must not go into a ledger"
     if evidence.version > 1:
         return None  # a step is done only on a server that has shown its launch
-    server, other_weights = (
-        evidence.plan.server,
-        (ours.model, ours.revision) != (theirs.model, theirs.revision),
-    )
+    server = evidence.plan.server
+    other_weights = (ours.model, ours.revision) != (theirs.model, theirs.revision)
     if server.runtime in ("docker", "podman"):
         unproven = other_weights and bool(server.model_volume)
     else:

@@ -31,12 +31,9 @@ class Notebook:
         by = self.by or author()
         with ledger_file.updating(self.ledger) as book:
             common = (now(), self.channel, by, self.reason)
-            line = GateEntry(*common, candidate.digest, self.baseline, evidence, passed)
-            book.add(
-                replace(
-                    line, launch=candidate.launch, weights=candidate.weights, arm=candidate.arm, stage=stage
-                )
-            )
+            outcome = (candidate.digest, self.baseline, evidence, passed)
+            launch, weights, arm = candidate.launch, candidate.weights, candidate.arm
+            book.add(GateEntry(*common, *outcome, launch=launch, weights=weights, arm=arm, stage=stage))
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 
@@ -61,7 +61,7 @@ def estimate(job: Job) -> Estimate:
     gates = [gate for gate in job.gates if gate != accuracy.NAME or gate in counts]
     arms = len(job.trials) if len(job.trials) > 1 else 0
     screened = arms and arms + 1  # the baseline is started too
-    starts = screened + len(list(_starts(plan, gates))) if launcher.starts_servers else 0
+    starts = screened + _starts(plan, gates) if launcher.starts_servers else 0
     benchmarks = bool(job.plan.arms) and any(kernels.wanted(launcher.sides))
     down = launcher.stops_production and (starts > 0 or benchmarks)
     load_times, step_times = _history(job, plan)
@@ -87,16 +87,14 @@ def estimate(job: Job) -> Estimate:
     )
 
 
-def _starts(plan: Plan, gates: Sequence[str]) -> Iterator[str]:
-    """The role of each start. Fixed work has its own, and all else uses whichever is up if it can."""
+def _starts(plan: Plan, gates: Sequence[str]) -> int:
+    """Fixed work has its own, and all else uses whichever side is up if it can."""
     if fixed_work.NAME in gates:
         roles = schedule.roles(plan.fixed_work, schedule.planned_starts(plan.fixed_work))
-        yield from roles
-        if roles[-1] != CANDIDATE and set(gates) - {startup.NAME, fixed_work.NAME, accuracy.NAME}:
-            yield CANDIDATE
-        return
+        later = set(gates) - {startup.NAME, fixed_work.NAME, accuracy.NAME}
+        return len(roles) + (1 if later and roles[-1] != CANDIDATE else 0)
     wanted = ((CANDIDATE,) if gate != accuracy.NAME else (BASELINE, CANDIDATE) for gate in gates)
-    yield from (role for role, _ in itertools.groupby(itertools.chain(*wanted)))
+    return len(list(itertools.groupby(itertools.chain(*wanted))))
 
 
 def _history(job: Job, plan: Plan) -> tuple[list[float], dict[str, list[float]]]:

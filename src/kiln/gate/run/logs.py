@@ -19,10 +19,6 @@ _HARMLESS = re.compile(
 _WITHHELD = "[withheld]"
 
 
-def compilations(log: str) -> int:
-    return log.count("JIT compilation during inference")
-
-
 def faults(log: str, plan: Startup, *, private: bool = False) -> list[str]:
     """The lines that tell of a fallback, a crash or wrong scales, or that the plan forbids.
 

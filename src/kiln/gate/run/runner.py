@@ -116,7 +116,7 @@ class _Runner:
         with deadline.enforced():
             kernels.collect(night, job.launcher)
             servers = Servers(job.launcher, job.plan, job.weights, deadline)
-            screening.collect(night, job.plan, servers, lambda: deadline.left() - gates_s)
+            screening.collect(night, servers, lambda: deadline.left() - gates_s)
         finalists = screening.judge(night).finalists
         trials = {each.candidate.arm: each for each in job.trials}
         for arm, share in zip(finalists, ranking.shares(len(finalists)), strict=True):

@@ -38,7 +38,7 @@ class Servers:
         self, launcher: Launcher, plan: Plan, weights: Mapping[str, Listing], deadline: Deadline
     ) -> None:
         """`weights` holds the sides' lists, by digest."""
-        self.launcher, self._plan, self._weights = launcher, plan, weights
+        self.launcher, self.plan, self._weights = launcher, plan, weights
         self._deadline = deadline
         self.up: Side | None = None
         self.unseen: list[str] = []  # what the server that is up does not show of its launch
@@ -93,7 +93,7 @@ class Servers:
     def _check_launch(self, side: Side) -> None:
         """A setting that never arrived is a fault of the site's commands, and no verdict on the image."""
         launcher = self.launcher
-        asks_vllm = self._plan.server.vllm and not launcher.writes_command_line
+        asks_vllm = self.plan.server.vllm and not launcher.writes_command_line
         seen = shown.Shown(
             launcher.describe(side),
             Api(launcher.url(side)).call("/v1/models").text,
@@ -120,7 +120,7 @@ class Servers:
             self._public_log = self.raw_log(side).rpartition("\n")[0]
 
     def log(self, side: Side) -> Log:
-        raw, public, plan = self.raw_log(side), self._public_log, self._plan.startup
+        raw, public, plan = self.raw_log(side), self._public_log, self.plan.startup
         if not self.launcher.starts_servers:
             # Such a server may have had anyone's requests since it started, an earlier replay's too.
             public = "".join(raw.partition(_READY)[:2]) if _READY in raw else ""

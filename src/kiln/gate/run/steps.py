@@ -97,7 +97,7 @@ class Run:
         return self.servers.launcher.baseline
 
     def do(self, task: Task) -> None:
-        perform(task, self.evidence, self.plan, self.servers)
+        perform(task, self.evidence, self.servers)
         if self.evidence.step(task.name)["failure"] and not task.optional:
             raise CandidateFailed
 
@@ -109,23 +109,23 @@ class Run:
                 return
 
 
-def perform(task: Task, records: Records, plan: Plan, servers: Servers) -> None:
+def perform(task: Task, records: Records, servers: Servers) -> None:
     """Do the work on a healthy server, unless an earlier attempt has."""
     folder = records / task.name
     if not folder.has(DONE):
         _set_aside(records, folder, task.name)
         say(task.name)
-        _attempt(task, folder, plan, servers)
+        _attempt(task, folder, servers)
 
 
-def _attempt(task: Task, folder: Folder, plan: Plan, servers: Servers) -> None:
+def _attempt(task: Task, folder: Folder, servers: Servers) -> None:
     side, began, clock = task.side, now(), time.monotonic()
     failure, load_s = None, None
     try:
         load_s = servers.bring_up(side, to_measure=task.timed)
         if task.private:
             servers.go_private(side)
-        task.work(Step(side, folder, plan, servers))
+        task.work(Step(side, folder, servers.plan, servers))
         servers.confirm(side)
     except (ServerFailure, KilnError) as error:
         if not (task.optional or isinstance(error, (ServerFailure, *task.own_faults))):

@@ -12,7 +12,7 @@ from kiln.gate.judge.ranking import BASELINE, Ranking
 from kiln.gate.measure import bench
 from kiln.gate.measure.bench import Load, Result
 from kiln.gate.night import Night
-from kiln.gate.plan.model import FixedWork, Plan
+from kiln.gate.plan.model import FixedWork
 from kiln.gate.run import steps
 from kiln.gate.run.servers import NotAsAsked, Servers
 from kiln.gate.stages import kernels
@@ -38,7 +38,7 @@ def _step(round_: int, arm: str) -> str:
     return f"{NAME}/{round_}-{f'arm-{arm}' if arm else 'baseline'}"
 
 
-def collect(night: Night, plan: Plan, servers: Servers, spare_s: Callable[[], float]) -> None:
+def collect(night: Night, servers: Servers, spare_s: Callable[[], float]) -> None:
     """`spare_s` is the time that is not needed for the gates, which rounds after the first may use."""
     sides = {BASELINE: servers.launcher.baseline} | {
         str(side.arm): side for side in servers.launcher.candidates
@@ -52,7 +52,7 @@ def collect(night: Night, plan: Plan, servers: Servers, spare_s: Callable[[], fl
         began = time.monotonic()
         for name, arm in waiting.items():
             task = steps.Task(name, sides[arm], _measure, timed=True, own_faults=(NotAsAsked,))
-            steps.perform(task, night, plan, servers)
+            steps.perform(task, night, servers)
         start_s = (time.monotonic() - began) / len(waiting)
 
 

@@ -104,7 +104,7 @@ class Commands(Launcher):
             raise KilnError(f"server.{key} {ending(started)}")
         if not self.plan.restore:  # `restore` may serve at another address, so its exit status must do
             self.wait_until_healthy(self.url(pinned), lambda: self.identify(pinned, record=False) is not None)
-            if not self._is_up(pinned):
+            if self.identify(pinned) != [pinned.digest]:
                 raise KilnError(f"server.identify does not print {pinned.digest} after server.start")
 
     def _start(self, command: str, side: Side, args: Sequence[str]) -> Finished:
@@ -121,9 +121,6 @@ class Commands(Launcher):
         if said.status in (None, 126, 127):  # the shell's own: the command could not be run
             raise KilnError(f"server.identify {ending(said)}")
         return said
-
-    def _is_up(self, side: Side) -> bool:
-        return self.identify(side) == [side.digest]
 
 
 class Running(Commands):

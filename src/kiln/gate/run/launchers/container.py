@@ -142,12 +142,9 @@ class Container(Launcher):
     def describe(self, side: Side) -> str:
         if (seen := self._engine.inspect(self._trial)) is None:
             return ""
-        service, words = (
-            self._service(side),
-            [*seen.args, *(f"{name}={value}" for name, value in seen.env.items())],
-        )
+        service, launch = self._service(side), side.launch
+        words = [*seen.args, *(f"{name}={value}" for name, value in seen.env.items())]
         # A volume's name cannot spell a model's or a revision's, so it is its being their own that counts.
-        launch = side.launch
         others = (
             (launch.model, replace(launch, model="x")),
             (launch.revision, replace(launch, revision="x")),
