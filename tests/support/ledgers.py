@@ -20,7 +20,7 @@ def entry(name, action="pin", channel="prod", **changes):
     image, launch = Reference(REPOSITORY, digest(name)), Launch("zai-org/GLM-5.2", "r1")
     hashes = digest(f"record of {name}"), digest("marlin").removeprefix("sha256:")
     plain = Entry(
-        "2026-01-02T03:04:05Z", action, channel, "ops@example.com", "", image, launch, *hashes, name
+        "2026-01-02T03:04:05Z", channel, "ops@example.com", "", action, image, launch, *hashes, name
     )
     return replace(plain, **changes)
 

@@ -84,23 +84,17 @@ class Scribe:
                 channel = book.get(entry.channel)
                 if if_new and channel.is_deployed and channel.deployments[-1][1].site == settings:
                     return False
+                image = str(entry.image)
                 line = DeployEntry(
-                    now(),
-                    entry.channel,
-                    self.by,
-                    self.reason,
-                    str(entry.image),
-                    outcome,
-                    fault,
-                    settings,
+                    now(), entry.channel, self.by, self.reason, image, outcome, fault, settings
                 )
                 book.add(line)
                 if not (back and outcome == FAILED and channel.current == entry):
                     return False
                 if moves := back.entry.release != entry.release:
                     reason = f"{entry.image.digest} did not come up: {fault}"
-                    again = replace(back.entry, time=line.time, action="rollback", by=self.by, reason=reason)
-                    book.add(replace(again, tag=None, deploy=False, unchecked=back.entry.registry_checks))
+                    again = back.entry.as_rollback(line.time, self.by, reason)
+                    book.add(replace(again, unchecked=again.registry_checks))
                 image, settings = str(back.entry.image), back.service.site.to_json()
                 book.add(replace(line, image=image, outcome=DEPLOYED, fault=None, site=settings))
                 return moves

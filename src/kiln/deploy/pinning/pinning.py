@@ -75,12 +75,22 @@ def pin(
             launch = replace(launch, args=current.launch.args, env=current.launch.env)
         launch = inherit(launch, current) if inherits else carrying.same_model(launch, current)
         kept = _weights_kept(current, launch) if keep_weights else None
-        entry = replace(
-            _describe(image, reference, launch),
+        record = image.record
+        entry = Entry(
             time=now(),
+            action="pin",
             channel=name,
             by=by,
             reason=reason,
+            image=image.reference or Reference(BUNDLED, image.digest),
+            tag=reference.tag if isinstance(reference, Reference) and not reference.digest else None,
+            bundle=_stored_in(reference, image) if isinstance(reference, Path) else None,
+            launch=launch,
+            record=image.record_digest,
+            marlin=record["marlin"]["sha256"] if record else None,
+            arm=record["arm"] if record else None,
+            gpus=profile.gpus(record, launch),
+            profile=profile.runtime_flags(record),
             signer=signer,
             evidence=approve(channel, image) if approve else None,
             weights=weights.digest if weights else kept,
@@ -122,26 +132,9 @@ def whole_bundle(path: Path) -> Image:
     return image
 
 
-def _describe(image: Image, source: Reference | Path, launch: Launch) -> Entry:
-    record = image.record
-    entry = Entry(
-        time="",
-        action="pin",
-        channel="",
-        by="",
-        reason="",
-        image=Reference(BUNDLED if isinstance(source, Path) else source.repository, image.digest),
-        launch=launch,
-        record=image.record_digest,
-        marlin=record["marlin"]["sha256"] if record else None,
-        arm=record["arm"] if record else None,
-        gpus=profile.gpus(record, launch),
-        profile=profile.runtime_flags(record),
-    )
-    if isinstance(source, Reference):
-        return replace(entry, tag=None if source.digest else source.tag)
+def _stored_in(path: Path, image: Image) -> dict[str, str]:
     assert image.manifest.config is not None
-    return replace(entry, bundle={"file": str(source.absolute()), "config": image.manifest.config.digest})
+    return {"file": str(path.absolute()), "config": image.manifest.config.digest}
 
 
 def set_policy(path: Path, name: str, demands: Json, *, reason: str = "", by: str | None = None) -> Channel:

@@ -68,16 +68,7 @@ def rollback(
             )
         if to is None and current.action == "rollback":
             note(f"{current.by} rolled {name} back at {current.time}. This goes one release further.")
-        entry = replace(
-            entry,
-            time=now(),
-            action="rollback",
-            by=by,
-            reason=reason,
-            tag=None,
-            deploy=bool(prepare),
-        )
-        return book.add(entry)
+        return book.add(entry.as_rollback(now(), by, reason, deploy=bool(prepare)))
 
 
 def _rolled_back_since(path: Path, current: Entry, moment: float | None) -> bool:

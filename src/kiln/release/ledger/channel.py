@@ -128,13 +128,10 @@ class Channel:
     def policy_in_doubt(self) -> bool:
         return self._doubtful_policy is not None
 
-    def has_failed(self, entry: Entry) -> bool:
-        return entry.release in self._failed
-
     def back(self, steps: int) -> Entry | None:
         """The release that so many rollbacks would reach. They pass over one that did not come up."""
         standing = [
-            each for each in self._standing.values() if each is self.current or not self.has_failed(each)
+            each for each in self.standing if each is self.current or each.release not in self._failed
         ]
         return standing[-1 - steps] if steps < len(standing) else None
 

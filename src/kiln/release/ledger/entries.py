@@ -61,10 +61,19 @@ _KEYS = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Ordered:
+@dataclass(frozen=True)
+class _Line:
+    time: str
+    channel: str
+    by: str
+    reason: str
     # Times of earlier lines that are later than this line's own, as one clock or the other was wrong.
-    after: tuple[str, ...] = field(default=(), compare=False)
+    after: tuple[str, ...] = field(default=(), compare=False, kw_only=True)
+
+    def to_json(self) -> Json:
+        """Those of its fields that a line of its action must have."""
+        values = vars(self)
+        return {key: values[key] for key in _KEYS[values["action"]][0] if key in values}
 
 
 @dataclass(frozen=True)
@@ -76,12 +85,8 @@ class Policy:
 
 
 @dataclass(frozen=True)
-class Entry(_Ordered):
-    time: str
+class Entry(_Line):
     action: str  # "pin" or "rollback"
-    channel: str
-    by: str
-    reason: str
     image: Reference
     launch: Launch
     record: str | None  # the digest of record.json; None if kiln did not build the image
@@ -116,6 +121,10 @@ class Entry(_Ordered):
         parts = {"blobs": True, "record": self.record, "signature": self.signer}
         return tuple(part for part, applies in parts.items() if applies)
 
+    def as_rollback(self, time: str, by: str, reason: str, *, deploy: bool = False) -> "Entry":
+        """The line that returns the channel to this release."""
+        return replace(self, time=time, action="rollback", by=by, reason=reason, tag=None, deploy=deploy)
+
     def to_json(self) -> Json:
         extras = {
             "args": list(self.launch.args),
@@ -143,19 +152,6 @@ class Entry(_Ordered):
             **{key: line.get(key, unset.get(key)) for key in _RELEASE_OPTIONAL},
             "digest": self.image.digest,
         }
-
-
-@dataclass(frozen=True)
-class _Line(_Ordered):
-    time: str
-    channel: str
-    by: str
-    reason: str
-
-    def to_json(self) -> Json:
-        """Those of its fields that a line of its action must have."""
-        values = vars(self)
-        return {key: values[key] for key in _KEYS[values["action"]][0] if key in values}
 
 
 @dataclass(frozen=True)
