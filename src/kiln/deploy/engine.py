@@ -14,7 +14,7 @@ from kiln.deploy.waiting import ServerFailure
 from kiln.errors import KilnError
 from kiln.formats import stopping
 from kiln.formats.schema import Json
-from kiln.release.oci.names import Reference, keep_tag
+from kiln.release.oci.names import Reference
 from kiln.system.programs import Finished
 
 PULL_SECONDS = 3600
@@ -205,8 +205,7 @@ class Engine:
         return self.client.call("exec", name, "python3", *args, timeout=seconds, record=False)
 
     def _image(self, image: Reference) -> Json | None:
-        loaded = Reference(image.repository, tag=keep_tag(image.digest))
-        return self._describe("image", str(image)) or self._describe("image", str(loaded))
+        return self._describe("image", str(image)) or self._describe("image", image.loaded_name)
 
     def _describe(self, kind: str, name: str) -> Json | None:
         """None only if the engine says that there is no such thing, and never because it is silent."""

@@ -13,7 +13,7 @@ from kiln.formats import oci
 from kiln.formats.schema import decode
 from kiln.release.oci.bundle import tar_member
 from kiln.release.oci.image import Image
-from kiln.release.oci.names import Reference, keep_tag
+from kiln.release.oci.names import Reference
 from kiln.system import files, programs
 from kiln.system.progress import note
 
@@ -68,16 +68,12 @@ def _send(engine: Engine, archive: Iterator[bytes]) -> programs.Finished:
 
 
 def _load(engine: Engine, path: Path, image: Image, wanted: Reference) -> None:
-    name, held = _name(wanted), _held_layers(engine, image, wanted.repository)
+    name, held = wanted.loaded_name, _held_layers(engine, image, wanted.repository)
     # A runtime may have the same layer under another compression, and then wants the file after all.
     if not (held and _send(engine, _archive(image, name, held)).ok):
         _send(engine, _archive(image, name, 0)).require(f"cannot load {path}")
     if engine.image_id(wanted) is None:
         raise KilnError(f"{engine.runtime} loaded {path}, but has no image {name}")
-
-
-def _name(wanted: Reference) -> str:
-    return str(Reference(wanted.repository, tag=keep_tag(wanted.digest)))
 
 
 def load(engine: Engine, path: Path, wanted: Reference) -> None:
@@ -98,10 +94,10 @@ def load_proxy(engine: Engine, image: Image) -> str:
     # An image's id is its config's digest, or in Docker's containerd store its manifest's.
     ids = (image.manifest.blobs[0].digest, image.digest)
     if f"sha256:{(found := engine.image_id(wanted))}" not in ids:
-        _send(engine, _archive(image, _name(wanted), 0)).require("cannot load the proxy's image")
+        _send(engine, _archive(image, wanted.loaded_name, 0)).require("cannot load the proxy's image")
         found = engine.image_id(wanted)
     if found is None or f"sha256:{found}" not in ids:
-        raise KilnError(f"{engine.runtime} loaded the proxy's image, but {_name(wanted)} is another")
+        raise KilnError(f"{engine.runtime} loaded the proxy's image, but {wanted.loaded_name} is another")
     return found
 
 
@@ -118,4 +114,4 @@ def load_layout(engine: Engine, layout: Path, image: Image, wanted: Reference) -
         (folder / "kiln-run").symlink_to(layout)
         pull = [*engine.client.command, "pull", "--quiet", "oci:kiln-run"]
         programs.run(pull, cwd=folder, timeout=None).require(f"cannot load {layout}")
-    engine.client.must("tag", image.manifest.blobs[0].digest.removeprefix("sha256:"), _name(wanted))
+    engine.client.must("tag", image.manifest.blobs[0].digest.removeprefix("sha256:"), wanted.loaded_name)

@@ -1,6 +1,5 @@
 """A folder that holds kiln and all that it runs, for a site that has only Python."""
 
-import hashlib
 import os
 import re
 import shutil
@@ -10,6 +9,7 @@ from pathlib import Path
 from packaging.markers import Marker
 
 from kiln.build import places, version
+from kiln.build.pins import local
 from kiln.build.setup import tools, venv
 from kiln.errors import KilnError
 from kiln.release import programs, proxy_image
@@ -60,10 +60,7 @@ def make(folder: Path, pythons: list[str]) -> None:
         (partial / "kiln").write_text(_LAUNCHER.format(pythons=", ".join(pythons)))
         (partial / "kiln").chmod(0o755)
         listed = sorted(path for path in partial.rglob("*") if path.is_file())
-        sums = [
-            f"{hashlib.sha256(path.read_bytes()).hexdigest()}  {path.relative_to(partial)}\n"
-            for path in listed
-        ]
+        sums = [f"{local.sha256(path)}  {path.relative_to(partial)}\n" for path in listed]
         (partial / "SHA256SUMS").write_text("".join(sums))
 
 

@@ -1,7 +1,6 @@
 """What every runtime is told, decided once."""
 
 import hashlib
-import ipaddress
 import json
 import re
 import shlex
@@ -17,7 +16,7 @@ from kiln.release.ledger import profile
 from kiln.release.ledger.channel import Channel
 from kiln.release.ledger.entries import Entry
 from kiln.release.ledger.site import Site
-from kiln.release.oci.names import Reference, keep_tag
+from kiln.release.oci.names import Reference, is_loopback
 
 PORT = 8000
 MODEL = "/model"
@@ -83,8 +82,7 @@ class Service:
     labels: dict[str, str] = field(default_factory=dict)
     restart: bool = True
     site: Site = field(default_factory=Site)  # read only for the settings that have no field here
-    # Docker forgets the digest of an image that it loads from a file, so that one runs under a tag.
-    loaded: bool = False
+    loaded: bool = False  # from a file, so it runs under its `loaded_name`
     profile: tuple[str, ...] = ()  # the flags of the image's own profile that a runtime must know
     # A deploy finds the rest out from the runtime.
     absent: frozenset[str] = frozenset()  # secrets that have no value, which must not stop a rollback
@@ -119,7 +117,7 @@ class Service:
         """Whether another machine can reach the server."""
         site = self.site
         if site.on_host_network:
-            return not _is_loopback(str(self.flags.get("host")))
+            return not is_loopback(str(self.flags.get("host")))
         ports = site.compose_server.get("ports")
         more = [
             *site.options("--publish", "-p", "--publish-all", "-P"),
@@ -128,9 +126,7 @@ class Service:
         hosts = [
             each.get("host_ip") if isinstance(each, dict) else str(each).rsplit(":", 2)[0] for each in more
         ]
-        return site.runtime == "kubernetes" or not all(
-            _is_loopback(str(host)) for host in [self.bind, *hosts]
-        )
+        return site.runtime == "kubernetes" or not all(is_loopback(str(host)) for host in [self.bind, *hosts])
 
     @property
     def has_own_key(self) -> bool:
@@ -149,8 +145,7 @@ class Service:
 
     @property
     def image_name(self) -> str:
-        image = self.image
-        return str(Reference(image.repository, tag=keep_tag(image.digest)) if self.loaded else image)
+        return self.image.loaded_name if self.loaded else str(self.image)
 
     @property
     def model_volume(self) -> str:
@@ -270,13 +265,6 @@ def service(channel: Channel, entry: Entry | None = None, site: Site | None = No
         profile=entry.profile,
         priority_class=site.priority_class,
     )
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _plain(text: str) -> str:

@@ -31,9 +31,6 @@ class _Amended(Store):
     def manifest(self, reference: str) -> Manifest | None:
         return self._list if reference == self._tag else self._store.manifest(reference)
 
-    def raw_manifest(self, reference: str) -> bytes | None:
-        return self._store.raw_manifest(reference)
-
     def raw_blob(self, digest: str) -> Chunks:
         if digest in self._blobs:
             yield self._blobs[digest]

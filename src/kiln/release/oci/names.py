@@ -1,5 +1,6 @@
 """The spelling of digests, repositories, image references and channels."""
 
+import ipaddress
 import re
 from dataclasses import dataclass
 
@@ -31,6 +32,13 @@ def names_a_registry(text: str) -> bool:
     return bool(slash and re.fullmatch(_HOST, host)) and (host == "localhost" or "." in host or ":" in host)
 
 
+def is_loopback(hostname: str) -> bool:
+    try:
+        return ipaddress.ip_address(hostname.strip("[]")).is_loopback
+    except ValueError:
+        return hostname == "localhost"
+
+
 @dataclass(frozen=True)
 class Reference:
     """An image in a registry. `digest` is empty until a tag has been resolved."""
@@ -45,6 +53,11 @@ class Reference:
         if not (reference.digest or reference.tag):
             raise UsageError(f"{text} names no image: add @sha256:DIGEST or :TAG")
         return reference
+
+    @property
+    def loaded_name(self) -> str:
+        """Docker forgets the digest of an image that it loads from a file, so that one goes by a tag."""
+        return f"{self.repository}:{keep_tag(self.digest)}"
 
     def __str__(self) -> str:
         return f"{self.repository}@{self.digest}" if self.digest else f"{self.repository}:{self.tag}"

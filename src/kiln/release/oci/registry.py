@@ -9,6 +9,7 @@ from pathlib import Path
 from kiln.errors import KilnError, UsageError
 from kiln.formats.oci import DIGEST, Manifest
 from kiln.release.oci.crane import AbsentError, Crane, UnreachableError
+from kiln.release.oci.names import is_loopback
 from kiln.release.oci.store import Chunks, MissingBlobError, Store
 
 # Seconds of silence to bear, unless KILN_REGISTRY_TIMEOUT says otherwise.
@@ -27,17 +28,10 @@ def _hostname(host: str) -> str:
     return host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(_hostname(host)).is_loopback
-    except ValueError:
-        return _hostname(host) == "localhost"
-
-
 def may_be_downgraded(host: str) -> bool:
     """Whether crane, unasked, would fall back to plain HTTP for this host, which is not loopback."""
     name = _hostname(host)
-    if is_loopback(host):
+    if is_loopback(name):
         return False
     try:
         return ipaddress.ip_address(name).is_private or "::1" in name
@@ -88,7 +82,7 @@ class Registry(Store):
             require_tls(self.host, certificates if os.access(certificates, os.R_OK) else None)
         # crane tries HTTP on the usual loopback names by itself, and still checks a certificate there.
         usual = _hostname(self.host) in ("127.0.0.1", "::1") or self.host.startswith("localhost:")
-        self.insecure = plain_http or (is_loopback(self.host) and not usual)
+        self.insecure = plain_http or (is_loopback(_hostname(self.host)) and not usual)
         self._crane = Crane(repository, self.insecure, self.environment, _patience())
 
     def raw_manifest(self, reference: str) -> bytes | None:

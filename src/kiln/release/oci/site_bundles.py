@@ -25,9 +25,6 @@ class _Held(Store):
         self.name = f"the bundles of {ledger}"
         self._bundles = list(_bundles(ledger))
 
-    def raw_manifest(self, reference: str) -> None:
-        return None
-
     def raw_blob(self, digest: str) -> Chunks:
         for each in self._bundles:
             with suppress(MissingBlobError):

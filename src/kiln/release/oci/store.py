@@ -33,9 +33,9 @@ def read_chunks(file: IO[bytes]) -> Iterator[bytes]:
 class Store(ABC):
     name: str
 
-    @abstractmethod
     def raw_manifest(self, reference: str) -> bytes | None:
         """The bytes of the manifest with this digest or tag, if there is one."""
+        return None
 
     @abstractmethod
     def raw_blob(self, digest: str) -> Chunks:

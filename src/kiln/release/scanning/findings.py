@@ -1,7 +1,7 @@
 """What a release is open to, and how that differs from another release."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from kiln.errors import KilnError
 from kiln.formats.schema import Json
@@ -30,7 +30,8 @@ class Finding:
         return SEVERITIES.index(self.severity) >= SEVERITIES.index(severity)
 
     def is_judged_by(self, verdict: Verdict) -> bool:
-        return _judges(verdict, (self.id, *self.aliases), self.package)
+        ids = map(str.upper, (self.id, *self.aliases))
+        return verdict.id.upper() in ids and verdict.purl in ("", self.package.purl)
 
     def to_json(self) -> Json:
         return asdict(self) | {"open": self.is_open}
@@ -43,22 +44,12 @@ class Scan:
     unmatchable: list[Package]
 
 
-def _judges(verdict: Verdict, ids: Sequence[str], package: Package) -> bool:
-    return verdict.id.upper() in map(str.upper, ids) and verdict.purl in ("", package.purl)
-
-
 def _finding(match: Match, package: Package, judged: Sequence[Verdict]) -> Finding:
     found = match["vulnerability"]
     aliases = tuple(sorted({each["id"] for each in match["relatedVulnerabilities"]} - {found["id"]}))
-    severity = found["severity"].lower()
-    return Finding(
-        found["id"],
-        aliases,
-        severity if severity in SEVERITIES else "unknown",
-        package,
-        tuple(found["fix"]["versions"]),
-        next((each for each in reversed(judged) if _judges(each, (found["id"], *aliases), package)), None),
-    )
+    severity = found["severity"].lower() if found["severity"].lower() in SEVERITIES else "unknown"
+    finding = Finding(found["id"], aliases, severity, package, tuple(found["fix"]["versions"]), None)
+    return replace(finding, verdict=next(filter(finding.is_judged_by, reversed(judged)), None))
 
 
 def scan(image: Image, scanner: Scanner, key: str | None) -> Scan:
