@@ -5,7 +5,7 @@ import re
 import shlex
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime, timezone
+from datetime import datetime
 
 from kiln.deploy.render import Service, spec
 from kiln.formats import flags, hold, secrets
@@ -77,11 +77,7 @@ def server_port(given: flags.Flags) -> int:
 def moment(text: str) -> float:
     """Seconds since the epoch, rounded down. Python 3.10 reads neither nanoseconds nor Z."""
     zone = text[19:].lstrip(".0123456789")
-    return (
-        datetime.fromisoformat(text[:19] + ("+00:00" if zone in ("Z", "") else zone))
-        .astimezone(timezone.utc)
-        .timestamp()
-    )
+    return datetime.fromisoformat(text[:19] + ("+00:00" if zone in ("Z", "") else zone)).timestamp()
 
 
 def settings_differences(

@@ -110,10 +110,8 @@ class Rollout:
                 options.is_rollback or state.target in _identities(channel)
             )
 
-        store, command = (
-            self._node(channel, entry).lock_store(),
-            "rollback" if options.is_rollback else "deploy",
-        )
+        store = self._node(channel, entry).lock_store()
+        command = "rollback" if options.is_rollback else "deploy"
         try:
             with lock.held(store, command, target=entry.identity, overtakes=overtakes) as held:
                 try:

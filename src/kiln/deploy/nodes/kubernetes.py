@@ -44,8 +44,8 @@ def _selector(labels: dict[str, str]) -> str:
 class Kubernetes(Node):
     def __init__(self, service: Service) -> None:
         super().__init__(service)
-        self._kubectl = Kubectl(service.site)
-        self.client, self._proxy = self._kubectl.client, cluster.Proxy(self._kubectl, service)
+        self.client: Kubectl = Kubectl(service.site)
+        self._proxy = cluster.Proxy(self.client, service)
         self._labels, self._offline = kubernetes.pod_labels(service), False
         self._before: Json | None = None  # the Deployment as the switch found it
         self._returning: int | None = None  # how many replicas are being brought back
@@ -60,7 +60,7 @@ class Kubernetes(Node):
         return lock_stores.Lease(self.client, self.service.name)
 
     def _deployment(self) -> Json | None:
-        return self._kubectl.get("deployment", self.service.name)
+        return self.client.get("deployment", self.service.name)
 
     def _replace(self, parts: Json) -> None:
         """Set these paths of the Deployment in one step. `apply` would keep what `kubectl edit` has added."""
@@ -71,13 +71,13 @@ class Kubernetes(Node):
 
     def _pods(self, *, leaving: bool = False) -> list[Json]:
         """Oldest first. An evicted pod stays beside its successor, and is left out."""
-        found = (self._kubectl.get("pods", _selector(self._labels)) or {}).get("items", [])
+        found = (self.client.get("pods", _selector(self._labels)) or {}).get("items", [])
         live = [pod for pod in found if leaving or "deletionTimestamp" not in pod["metadata"]]
         live = [pod for pod in live if pod["status"].get("phase") not in ("Failed", "Succeeded")]
         return sorted(live, key=lambda pod: pod["metadata"]["creationTimestamp"])
 
     def _observed(self, found: list[Json], deployment: Json) -> list[Observed]:
-        entrance = self._kubectl.get("service", self.service.name) if found else None
+        entrance = self.client.get("service", self.service.name) if found else None
         return [pods.observed(pod, deployment, entrance) for pod in found]
 
     def serving(self) -> Observed | None:
@@ -97,7 +97,7 @@ class Kubernetes(Node):
         references = self._secret_references()
         try:
             stored = {
-                name: (self._kubectl.get("secret", name) or {}).get("data", {})
+                name: (self.client.get("secret", name) or {}).get("data", {})
                 for name in {each[0] for each in references}
             }
         except KilnError as error:
@@ -208,9 +208,9 @@ class Kubernetes(Node):
         finished = "--field-selector=status.phase!=Running,status.phase!=Pending"
         self.client.must("delete", "pods", "--wait=false", _selector(labels), finished)
         try:
-            self._kubectl.apply([kubernetes.resource("Pod", {"name": name, "labels": labels}, spec=pod)])
+            self.client.apply([kubernetes.resource("Pod", {"name": name, "labels": labels}, spec=pod)])
             for _ in polling(kubernetes.PULL_SECONDS + seconds if seconds else float("inf")):
-                made = self._kubectl.get("pod", name)
+                made = self.client.get("pod", name)
                 if made is None or made["status"].get("phase") in ("Succeeded", "Failed"):
                     return self.client.call("logs", name)
                 pods.require_hope(made)
@@ -233,12 +233,12 @@ class Kubernetes(Node):
     def stage(self, old: Observed | None) -> None:
         self.service = replace(self.service, priority_class=self._priority_class())
         objects = kubernetes.objects(self.service)
-        self._kubectl.apply(objects, "--dry-run=server")
+        self.client.apply(objects, "--dry-run=server")
         # Pod Security only warns of a Deployment, and then refuses its pod when the old one has gone.
         template = objects[0]["spec"]["template"]
         metadata = {**template["metadata"], "name": f"{self.service.name}-trial"}
         try:
-            self._kubectl.apply(
+            self.client.apply(
                 [kubernetes.resource("Pod", metadata, spec=template["spec"])], "--dry-run=server"
             )
         except KilnError as failure:
@@ -248,7 +248,7 @@ class Kubernetes(Node):
         if lost := {name: value for name, value in self.values.items() if value and not held.get(name)}:
             secret = kubernetes.resource("Secret", {"name": self.service.name}, stringData=lost)
             # On the server's side, or kubectl would copy the values into an annotation.
-            self._kubectl.apply([secret], "--server-side", "--force-conflicts")
+            self.client.apply([secret], "--server-side", "--force-conflicts")
 
     def _priority_class(self) -> str | None:
         """The site's own, or else kiln's. Freed GPUs go to the waiting pod of the highest priority."""
@@ -273,10 +273,10 @@ class Kubernetes(Node):
     def _roll(self, service: Service) -> None:
         """Always to new pods."""
         deployment, entrance = kubernetes.objects(service)
-        if self._kubectl.get("deployment", service.name):
+        if self.client.get("deployment", service.name):
             wanted = {**deployment["spec"], "template": pods.stamped(deployment["spec"]["template"])}
             self._replace({"/spec": wanted})
-        self._kubectl.apply([deployment, self._proxy.entrance(entrance)])
+        self.client.apply([deployment, self._proxy.entrance(entrance)])
 
     def _arrivals(self, deployment: Json) -> list[Json]:
         return [pod for pod in self._pods() if pods.is_from(pod, deployment["spec"]["template"])]
@@ -345,7 +345,7 @@ class Kubernetes(Node):
         affinity = {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [self._beside()]}}
         pod = merged({**pod, "volumes": []}, {"affinity": affinity})
         metadata = {"labels": kubernetes.pod_labels(self.service, "kiln-previous")}
-        self._kubectl.apply([kubernetes.one_pod(f"{self.service.name}-previous-image", metadata, pod)])
+        self.client.apply([kubernetes.one_pod(f"{self.service.name}-previous-image", metadata, pod)])
 
     def bring_back(self, previous: Service | None) -> bool:
         before = self._before
@@ -356,7 +356,7 @@ class Kubernetes(Node):
             self._replace({"/spec": before["spec"], "/metadata/annotations": marks})
             self._returning = before["spec"]["replicas"]
             if previous:
-                self._kubectl.apply([self._proxy.entrance(kubernetes.objects(previous)[1])])
+                self.client.apply([self._proxy.entrance(kubernetes.objects(previous)[1])])
         elif previous:
             self._roll(
                 replace(previous, absent=self.service.absent, priority_class=self.service.priority_class)

@@ -79,7 +79,7 @@ class Proxy:
 
     def _select(self, name: str, labels: dict[str, str]) -> None:
         patch = json.dumps({"spec": {"selector": labels}})
-        self._kubectl.client.must("patch", "service", name, f"--patch={patch}")
+        self._kubectl.must("patch", "service", name, f"--patch={patch}")
 
     def admit(self, seen: Observed, python: questions.Python) -> None:
         """If the cluster refuses the proxy or keeps it from the server, clients reach that directly."""
@@ -166,9 +166,9 @@ class Proxy:
             if self.is_in_front:
                 self._select(self._service.name, kubernetes.pod_labels(self._service))
             # kiln may lack the right to Secrets, and has then made none.
-            self._kubectl.client.call("delete", "secret", self.name, "--ignore-not-found")
+            self._kubectl.call("delete", "secret", self.name, "--ignore-not-found")
             names = (f"deployment/{self.name}", f"service/{self._inner}")
-            self._kubectl.client.must("delete", *names, "--ignore-not-found", "--wait=false")
+            self._kubectl.must("delete", *names, "--ignore-not-found", "--wait=false")
 
     def differences(self) -> list[Difference]:
         if not self.is_in_front:
