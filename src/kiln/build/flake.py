@@ -98,7 +98,7 @@ class Flake:
         nix.show(
             "nix-store", "--realise", *derivations, *options, failure="the build failed; the cause is above"
         )
-        return [Path(path) for path in nix.run("nix-store", "--query", "--outputs", *derivations).split()]
+        return [Path(path) for path in nix.query(derivations, "--outputs")]
 
     def set_up(self) -> None:
         """Add every pinned file to the store, and keep them through garbage collection."""

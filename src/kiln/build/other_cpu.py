@@ -53,12 +53,9 @@ def qemu() -> Path:
 
 
 def _described(derivation: str) -> dict[str, Any]:
-    def query(*what: str) -> str:
-        return nix.run("nix-store", "--query", *what)
-
     (shown,) = json.loads(nix.run("nix", "show-derivation", derivation)).values()
-    references = query("--references", derivation).split()
-    built = query("--outputs", *(path for path in references if path.endswith(".drv"))).split()
+    references = nix.query([derivation], "--references")
+    built = nix.query([path for path in references if path.endswith(".drv")], "--outputs")
     return {
         "env": {name: value for name, value in shown["env"].items() if name != "out"},
         "command": [shown["builder"], *shown["args"]],

@@ -19,7 +19,7 @@ def name(derivation: str) -> str:
 def steps(derivation: str, *locks: Path) -> list[str]:
     """The derivations behind one, bar the pins, each after those that it needs."""
     pinned = {seed.NAME, *(pin.file for pin in lockfile.read_all(locks))}
-    closure = nix.run("nix-store", "--query", "--requisites", derivation).split()
+    closure = nix.query([derivation], "--requisites")
     return [path for path in closure if path.endswith(".drv") and name(path) not in pinned]
 
 

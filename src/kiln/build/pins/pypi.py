@@ -24,6 +24,7 @@ from kiln.build.pins.lockfile import Pin
 from kiln.errors import KilnError
 from kiln.system import programs
 
+_SESSION = Path(__file__).with_name("pip_session.py")
 _MEND = "check the network and pip's index-url, extra-index-url, proxy and cert settings (`pip config debug`)"
 
 
@@ -65,12 +66,7 @@ class Indexes:
     def _session(self) -> "subprocess.Popen[bytes]":
         session: subprocess.Popen[bytes] | None = getattr(self._thread, "session", None)
         if session is None or session.poll() is not None:
-            command: programs.Command = [
-                self._python,
-                "-I",
-                Path(__file__).with_name("pip_session.py"),
-                sys.prefix,
-            ]
+            command: programs.Command = [self._python, "-I", _SESSION, sys.prefix]
             started = programs.started(command, stdin=programs.PIPE, stdout=programs.PIPE)
             session = self._thread.session = self._running.enter_context(started)
         return session
@@ -97,6 +93,9 @@ class Indexes:
         url = f"{index.rstrip('/')}/{quote(canonicalize_name(name))}/"
         url += "index.html" if url.startswith("file:") else ""
         return [Link(**link) for link in self._ask(f"cannot reach the package index {index}", "listing", url)]
+
+    def _everywhere(self, name: str) -> list[Link]:
+        return [link for index in self.settings.urls for link in self.listing(index, name)]
 
     def locate(self, name: str, file: str, sha256: str = "") -> Link:
         """The first link with this file name, preferring one that also states this hash."""
@@ -127,7 +126,7 @@ class Indexes:
     def newest(self, name: str) -> str:
         """The highest release with a wheel. A pre-release, a local build or a yanked file is none."""
         versions = []
-        for link in (link for index in self.settings.urls for link in self.listing(index, name)):
+        for link in self._everywhere(name):
             with suppress(InvalidWheelFilename):
                 version = parse_wheel_filename(link.file)[1]
                 versions += [] if version.is_prerelease or version.local or link.yanked else [version]
@@ -137,12 +136,8 @@ class Indexes:
 
     def released(self, name: str, version: str) -> datetime | None:
         """When the last file of a release was uploaded, if an index says."""
-        links = [
-            link
-            for index in self.settings.urls
-            for link in self.listing(index, name)
-            if link.file.startswith((f"{name}-{version}-", f"{name}-{version}.tar"))
-        ]
+        starts = f"{name}-{version}-", f"{name}-{version}.tar"
+        links = [link for link in self._everywhere(name) if link.file.startswith(starts)]
         if not links:
             raise KilnError(f"the package index has no {name} {version}")
         times = [link.uploaded for link in links if link.uploaded]

@@ -20,7 +20,7 @@ class Freed:
 
 
 def _query(paths: Collection[str], *what: str) -> set[str]:
-    return set(nix.run("nix-store", "--query", *what, *paths).split()) if paths else set()
+    return set(nix.query(paths, *what))
 
 
 def _kept_by(roots: Collection[str]) -> set[str]:
@@ -78,11 +78,9 @@ def clean(*, everything: bool, dry_run: bool) -> Freed:
             if not dry_run:  # only podman can remove files that belong to a container's users
                 podman.Podman().drop_unused(time.time())
         paths: set[str] = set()
-        sizes: list[str] = []
         if shutil.which("nix") and Path("/nix").exists():
             paths = _unused_in_store(everything, _kept_by(roots) if everything and dry_run else set())
-        if paths:
-            sizes = nix.run("nix-store", "--query", "--size", *paths).split()
-            if not dry_run:
-                nix.run("nix-store", "--delete", *paths)
+        sizes = nix.query(paths, "--size")
+        if paths and not dry_run:
+            nix.run("nix-store", "--delete", *paths)
     return Freed(len(paths), sum(map(int, sizes)), list(map(str, folders)), cache_bytes)

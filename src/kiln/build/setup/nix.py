@@ -7,6 +7,7 @@ import re
 import shutil
 import sys
 from collections import deque
+from collections.abc import Collection
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -115,6 +116,11 @@ def capture(*command: str | Path) -> programs.Finished:
 def run(*command: str | Path) -> str:
     """A quiet command's standard output."""
     return capture(*command).output
+
+
+def query(paths: Collection[str], *what: str) -> list[str]:
+    """The words that `nix-store --query` prints for these store paths."""
+    return run("nix-store", "--query", *what, *paths).split() if paths else []
 
 
 def evaluate(*what: str) -> Any:

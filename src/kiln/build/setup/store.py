@@ -42,12 +42,9 @@ def _pins_among(unbuilt: Mapping[str, str], folders: Sequence[Path]) -> list[Pin
     """A wheel of one's own may have the name of a published one, so the hash must match too."""
     pins = {(pin.file, pin.sha256): pin for pin in lockfile.read_all(folders)}
     names = {file for file, _ in pins}
-    if not (paths := [path for path, name in unbuilt.items() if name in names]):
-        return []
-    hashes = nix.run("nix-store", "--query", "--binding", "outputHash", *paths).split()
-    return sorted(
-        pins[key] for key in zip(map(unbuilt.__getitem__, paths), hashes, strict=True) if key in pins
-    )
+    named = {path: name for path, name in unbuilt.items() if name in names}
+    hashes = nix.query(named, "--binding", "outputHash")
+    return sorted(pins[key] for key in zip(named.values(), hashes, strict=True) if key in pins)
 
 
 def _add_seed(locks: Path, scratch: Path) -> None:
