@@ -146,8 +146,8 @@ def test_a_night_stops_in_time_with_its_ranking_and_goes_on_later(vllm_site):
             break
 
     assert (status, result["finished"], site.serving()) == (1, False, digest(old)), messages
-    assert "the time ran out" in Path(result["report"]).read_text()
-    assert "the time ran out" in refused("promote", "prod", "--arm=only", "--ledger", site.ledger)
+    assert "the run was cut short" in Path(result["report"]).read_text()
+    assert "the run was cut short" in refused("promote", "prod", "--arm=only", "--ledger", site.ledger)
     (site.folder / "go").touch()
     status, resumed, _ = site.gate(None)
     assert (status, resumed["folder"], resumed["winner"]) == (0, result["folder"], "only")

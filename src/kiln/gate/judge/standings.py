@@ -9,7 +9,7 @@ from kiln.gate.judge.ranking import Gain, Ranking
 from kiln.gate.night import Night
 from kiln.gate.stages import screening
 
-# An arm that is UNCONFIRMED has not failed: another won first, or the time ran out.
+# An arm that is UNCONFIRMED has not failed: another won first, or the run was cut short.
 WON, UNCONFIRMED, LOST, FAILED = "won", "not confirmed", "lost", "failed"
 GATES = "gates"
 
@@ -41,7 +41,7 @@ class Standings:
     @property
     def reason(self) -> str:
         if not (winner := self.winner):
-            cut_short = "the time ran out before any arm had passed the gates; the same command goes on"
+            cut_short = "the run was cut short before any arm had passed the gates; the same command goes on"
             return "no arm passed the gates" if self.is_finished else cut_short
         rivals = [arm.name for arm in self.arms if arm.status == UNCONFIRMED and arm.name in winner.tied_with]
         merit = (
@@ -76,7 +76,7 @@ def of(night: Night) -> Standings:
             if winner
             else "it is not among the finalists (screening.finalists)"
             if is_finished
-            else "the time ran out"
+            else "the run was cut short"
         )
         arms = []
         for arm in dict.fromkeys([*screened.ranking.order(), *night.arms]):

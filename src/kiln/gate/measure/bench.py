@@ -45,7 +45,7 @@ def run(step: Step, name: str, load: Load) -> None:
             command, env=env, timeout=step.plan.server.work_timeout_s, pipe=True
         )
         result, printed = split_output(finished.output)
-        step.folder.write_text(f"{name}.log", printed)
+        step.folder.write_text(f"{name}.log", printed + finished.errors)
         if finished.status is None:
             raise ServerFailure(f"{name} did not finish within server.work_timeout_s")
         if result is None:

@@ -34,10 +34,10 @@ class Shell:
         pipe: bool = False,
         record: bool = True,
     ) -> Finished:
-        """Run a shell line or an argument list, with its two outputs merged.
+        """Run a shell line or an argument list, with its two outputs merged through a file.
 
-        Output goes to a file unless `pipe` is set: a server that a start command leaves
-        behind would hold a pipe open for ever, and be killed by its closing.
+        A server that a start command leaves behind would hold a pipe open for ever, and be killed by its
+        closing. With `pipe` each output has a pipe of its own, so that no log line lands inside a result.
         """
         if record and self.journal:
             self.journal({"time": now(), "command": command, "env": dict(env or {})})
@@ -52,7 +52,7 @@ class Shell:
                 timeout=timeout,
                 cwd=self.folder,
                 env={**os.environ, **(env or {})},
-                output="merged" if pipe else "file",
+                output="apart" if pipe else "file",
                 own_group=True,
                 on_start=began,
             )

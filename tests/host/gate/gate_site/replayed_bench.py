@@ -19,4 +19,8 @@ with open(given["captured"]) as file:  # noqa: PTH123
     real = json.load(file)
 result = {key: real[key] / speed for key in ("duration", "mean_ttft_ms", "mean_tpot_ms")}
 lengths = {f"{side}_lens": [int(given[f"random-{side}-len"])] * requests for side in ("input", "output")}
-print(json.dumps({"completed": requests, **result, **lengths}))
+text = json.dumps({"completed": requests, **result, **lengths})
+# A runtime copies the two outputs apart, so the Rust client's log can arrive in the middle of its result.
+print(text[:20], end="", flush=True)
+print("INFO saved benchmark results", file=sys.stderr, flush=True)
+print(text[20:])
