@@ -56,9 +56,8 @@ def sparse_decode(
     workspace = None
     if plan.splits > 1 and not plan.clustered:
         workspace = q_latent.new_empty(library.workspace_bytes(tokens, plan.splits), dtype=torch.uint8)
-    library.sparse_decode(
-        out, workspace, q_latent, q_rope, cache, indices, counts, scale, plan.splits, plan.slots, plan.keeps_rows
-    )
+    operands = (q_latent, q_rope, cache, indices, counts)
+    library.sparse_decode(out, workspace, *operands, scale, plan.splits, plan.slots, plan.keeps_rows)
     return out
 
 
