@@ -25,8 +25,8 @@ def observe(request, tmp_path_factory):
             # Eleven are padded to twelve. The others have a graph for prompts in `default`, and none.
             batches = [numbers.prompts(lengths, 0) for lengths in ([20] * 11, [30, 700], [2600])]
             samples = [sample for batch in batches for sample in numbers.sample(server, batch)]
-            prompts = numbers.prompts([32] * 40, 1)
-            server.post("/v1/completions", prompt=prompts, max_tokens=200, temperature=0, ignore_eos=True)
+            prompts = numbers.prompts([32] * 64, 1)
+            server.post("/v1/completions", prompt=prompts, max_tokens=100, temperature=0, ignore_eos=True)
             accepted, drafted = (server.counter(f"spec_decode_num_{n}_tokens") for n in ("accepted", "draft"))
             return SimpleNamespace(samples=samples, acceptance=accepted / drafted, log=server.log())
 
