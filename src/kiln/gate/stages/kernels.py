@@ -19,7 +19,8 @@ _RESULT, _OUT, _MARK = "result.json", "/tmp/kiln-kernels", "kiln: the benchmark'
 _OPTIONS = {
     "gemm": f"--tokens=4,40 --out={_OUT}",
     "moe": f"--tokens=4,40,2048 --no-humming --out={_OUT}",
-    "attention": f"--tokens=4,40 --out={_OUT}",
+    # Two builds are compared only on the same cases, so these are the ones that every image has.
+    "attention": f"--tokens=4,40 --cases 64k 64k-shared 2k 1000-padded 50 --out={_OUT}",
     "fused": "",
 }
 
