@@ -24,15 +24,16 @@ struct Grid {
   dim3 blocks;
   int threads, shared_bytes = 0;
   unsigned cluster = 1;  // blocks along x
+  // The share of a multiprocessor's memory, in percent, that is not L1 cache. Kernels run side by side only if they agree.
+  int carveout = 100;
 };
 
 class Call {
  public:
   // The tensor has a row for each token, and names the GPU.
-  Call(const Tensor& lead, const char* name) {
+  Call(const Tensor& lead, const char* name, int most = kMaxTokens) {
     STD_TORCH_CHECK(lead.is_cuda(), name, " must be on a GPU");
-    STD_TORCH_CHECK(lead.dim() > 0 && 1 <= lead.size(0) && lead.size(0) <= kMaxTokens, name, " must have 1 to ",
-                    kMaxTokens, " rows");
+    STD_TORCH_CHECK(lead.dim() > 0 && 1 <= lead.size(0) && lead.size(0) <= most, name, " must have 1 to ", most, " rows");
     device = lead.get_device_index(), tokens = lead.size(0);
   }
 
@@ -71,10 +72,9 @@ class Call {
   // The kernel may start while the one before it still runs.
   template <class... Parameters, class... Arguments>
   void launch(void (*kernel)(Parameters...), Grid grid, Arguments... arguments) const {
-    constexpr const char* kAction = "launch a fused decode kernel, which needs an H100 or H200";
+    constexpr const char* kAction = "launch a fused kernel, which needs an H100 or H200";
     const DeviceGuard guard(device);
-    // Kernels can share a multiprocessor only if they agree on how its memory is split with the L1 cache.
-    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100), kAction);
+    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, grid.carveout), kAction);
     if (grid.shared_bytes > 48 << 10) {
       check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, 227 << 10), kAction);
     }

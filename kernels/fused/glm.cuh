@@ -14,7 +14,7 @@ using bf16 = __nv_bfloat16;
 
 constexpr int kHidden = 6144, kQueryRank = 2048, kLatent = 512, kNope = 192, kRope = 64;
 constexpr int kIndexHeads = 32, kIndexDim = 128, kSelected = 2048;
-constexpr int kMaxTokens = 64;
+constexpr int kMaxTokens = 64, kMaxPromptTokens = 32768;
 constexpr uint32_t kAllLanes = 0xffffffff;
 
 // A page of the indexer's cache holds its keys in FP8, and then a float32 scale for each.

@@ -5,8 +5,9 @@
 // stream them into a ring, and three warpgroups take them in turn.
 #include <algorithm>
 
-#include "../common/tensor_map.h"
+#include "box_map.h"
 #include "call.h"
+#include "stretches.cuh"
 #include "wgmma_fp8.cuh"
 
 namespace kiln::fused {
@@ -33,13 +34,6 @@ struct Shared {
   int ends[kMaxTokens];  // of each request's pages, on the line
 };
 
-// The part of one request that falls to this block.
-struct Segment {
-  int number, request;
-  int first_page, pages;
-  int first_turn;  // pages that the block takes before these
-};
-
 // By one warp. A request that is too short to choose from has no pages.
 template <int Span>
 __device__ void lay_out(const Logits& p, Shared& shared, int lane) {
@@ -58,40 +52,26 @@ __device__ void lay_out(const Logits& p, Shared& shared, int lane) {
   shared.ends[2 * lane] = end - counts[1], shared.ends[2 * lane + 1] = end;
 }
 
-template <class Visit>
-__device__ __forceinline__ void for_each_segment(const Shared& shared, Visit visit) {
-  const int lane = threadIdx.x % 32;
-  const uint32_t total = shared.ends[kMaxTokens - 1], share = (total + gridDim.x - 1) / gridDim.x;
-  const int begin = blockIdx.x * share, end = min(begin + share, total);
-  int request = __reduce_add_sync(kAllLanes, (shared.ends[lane] <= begin) + (shared.ends[32 + lane] <= begin));
-#pragma unroll 1
-  for (int at = begin, number = 0; at < end; ++request) {
-    const int start = request ? shared.ends[request - 1] : 0, stop = min(shared.ends[request], end);
-    if (stop > at) visit(Segment{number++, request, at - start, stop - at, at - begin});
-    at = stop;
-  }
-}
-
 template <int Span>
 __device__ void stream(const Logits& p, Shared& shared, const CUtensorMap& keys, const CUtensorMap& queries) {
   const int lane = threadIdx.x % 32;
   int stage = 0, lap = 0;
-  for_each_segment(shared, [&](const Segment& segment) {
-    const int32_t* table = p.page_table[segment.request] + segment.first_page;
-    int next = table[min(lane, segment.pages - 1)];
+  for_each_segment(shared.ends, kMaxTokens, [&](const Segment& segment) {
+    const int32_t* table = p.page_table[segment.item] + segment.first;
+    int next = table[min(lane, segment.count - 1)];
     const int slot = segment.number % 2;
     barrier_wait(shared_address(&shared.queries_empty[slot]), segment.number / 2 % 2 ^ 1);
     if (elect_one()) {
       const uint32_t full = shared_address(&shared.queries_full[slot]);
       barrier_arrive_expecting(full, Span * kIndexHeads * kIndexDim);
-      load_box(shared_address(shared.queries[slot]), queries, 0, 0, segment.request, full, kEvictNormal);
+      load_box(shared_address(shared.queries[slot]), queries, 0, 0, segment.item, full, kEvictNormal);
     }
 #pragma unroll 1
-    for (int first = 0; first < segment.pages; first += 32) {
+    for (int first = 0; first < segment.count; first += 32) {
       const int own = next;
-      next = table[min(first + 32 + lane, segment.pages - 1)];
+      next = table[min(first + 32 + lane, segment.count - 1)];
 #pragma unroll 1
-      for (int i = 0; i < min(32, segment.pages - first); ++i) {
+      for (int i = 0; i < min(32, segment.count - first); ++i) {
         const int page = __shfl_sync(kAllLanes, own, i);
         barrier_wait(shared_address(&shared.empty[stage]), lap ^ 1);
         if (elect_one()) {
@@ -116,17 +96,17 @@ __device__ void score(const Logits& p, Shared& shared, int warp) {
   const bool odd = lane & 1;
   const int key = warp % 4 * 16 + lane / 4 + 8 * odd;  // whose sums this lane ends up with
   int turn = group, stage = group, lap = 0;
-  for_each_segment(shared, [&](const Segment& segment) {
+  for_each_segment(shared.ends, kMaxTokens, [&](const Segment& segment) {
     float2 weights[4 * Span];
 #pragma unroll
     for (int j = 0; j < 4 * Span; ++j) {
-      weights[j] = reinterpret_cast<const float2*>(p.weights + segment.request * Span * kIndexHeads)[4 * j + lane % 4];
+      weights[j] = reinterpret_cast<const float2*>(p.weights + segment.item * Span * kIndexHeads)[4 * j + lane % 4];
     }
     const int slot = segment.number % 2;
     const uint64_t queries = swizzled_operand(shared_address(shared.queries[slot]));
     barrier_wait(shared_address(&shared.queries_full[slot]), segment.number / 2 % 2);
 #pragma unroll 1
-    for (; turn < segment.first_turn + segment.pages; turn += kGroups) {
+    for (; turn < segment.first_turn + segment.count; turn += kGroups) {
       const uint64_t keys = swizzled_operand(shared_address(shared.keys[stage]));
       barrier_wait(shared_address(&shared.full[stage]), lap);
       float products[16 * Span];
@@ -138,7 +118,7 @@ __device__ void score(const Logits& p, Shared& shared, int warp) {
       wgmma_wait<0>();
       pin_registers(products);
 
-      float* logits = p.logits[segment.request * Span] + (segment.first_page + turn - segment.first_turn) * kPageKeys;
+      float* logits = p.logits[segment.item * Span] + (segment.first + turn - segment.first_turn) * kPageKeys;
 #pragma unroll
       for (int token = 0; token < Span; ++token) {
         float upper = 0, lower = 0;
@@ -185,16 +165,9 @@ __global__ void __launch_bounds__(kThreads, 1) score_keys(const __grid_constant_
   else score<Span>(p, shared, warp);
 }
 
-// Tiles of FP8 vectors, each of which one copy lays out as wgmma wants it.
+// Tiles of FP8 vectors, each of which is one copy.
 CUtensorMap tile_map(void* first, cuuint32_t vectors, cuuint64_t tiles, cuuint64_t tile_stride) {
-  const cuuint64_t sizes[] = {kIndexDim, vectors, tiles}, strides[] = {kIndexDim, tile_stride};
-  const cuuint32_t box[] = {kIndexDim, vectors, 1}, dense[] = {1, 1, 1};
-  CUtensorMap map;
-  const CUresult status = tensor_map_encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, first, sizes, strides, box, dense,
-                                               CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                               CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  STD_TORCH_CHECK(status == CUDA_SUCCESS, "the driver refused a tensor map, with error ", static_cast<int>(status));
-  return map;
+  return box_map(static_cast<uint8_t*>(first), {kIndexDim, vectors, tiles}, {kIndexDim, tile_stride}, {kIndexDim, vectors, 1});
 }
 
 void index_logits(Tensor logits, Tensor queries, Tensor weights, Tensor cache, Tensor page_table, Tensor lengths) {

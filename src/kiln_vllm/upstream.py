@@ -221,6 +221,7 @@ TAKEN = {
         ),
         "DeepseekV32Attention._should_prepare_mqa_query(attn_metadata, cudagraph_runtime_mode)",
         "DeepseekV32Attention._dense_mha_metadata_layer_name",
+        "DeepseekV32Attention._fp8_query",
         "DeepseekV32Attention._index_rope_interleave",
         "DeepseekV32Attention._vllm_config",
         "DeepseekV32Attention.hisparse_cache",

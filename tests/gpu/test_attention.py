@@ -44,9 +44,10 @@ def test_glm_batches(cache, tokens, heads):
     check(random_batch(cache, tokens, heads, 4096))
 
 
-@pytest.mark.parametrize(("tokens", "context"), [(257, 90112), (1008, 1008), (3000, 4096), (8384, 16384)])
-def test_prompts(cache, tokens, context):
-    check(random_prompt(cache, tokens, 16, context))
+@pytest.mark.parametrize("heads", [16, 8])
+@pytest.mark.parametrize(("tokens", "context"), [(133, 90112), (1008, 1008), (3000, 4096), (8384, 16384)])
+def test_prompts(cache, tokens, context, heads):
+    check(random_prompt(cache, tokens, heads, context))
 
 
 @pytest.mark.parametrize("splits", range(1, 17))
@@ -133,7 +134,9 @@ def test_bad_operands_are_refused_by_name(cache, name, spoil, message):
 
 
 @pytest.mark.parametrize(
-    "plan", [Plan(1), Plan(2, slots=5), Plan(3), Plan(3, clustered=False), None], ids=str
+    "plan",
+    [Plan(1), Plan(1, keeps_rows=True), Plan(2, slots=5), Plan(3), Plan(3, clustered=False), None],
+    ids=str,
 )
 @pytest.mark.parametrize("heads", [16, 8])
 def test_small_enough_for_a_sanitizer(heads, plan):

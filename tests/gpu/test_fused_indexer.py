@@ -4,7 +4,14 @@ import pytest
 import torch
 
 from kiln_kernels import _library, _timing, fused
-from kiln_kernels.fused._workload import LONGEST, SCORES, random_cache, random_scores, random_step
+from kiln_kernels.fused._workload import (
+    LONGEST,
+    SCORES,
+    random_cache,
+    random_prompt,
+    random_scores,
+    random_step,
+)
 
 pytestmark = pytest.mark.skipif(not _library.path("fused").exists(), reason="needs the arm fused-decode")
 
@@ -59,10 +66,57 @@ def test_many_short_requests_in_one_stretch(cache):
         assert _timing.relative_error(logits[token, : len(exact)], exact) < 1e-3
 
 
+@pytest.mark.parametrize(
+    "requests",
+    [
+        [(0, 1)],
+        [(2040, 17)],
+        [(0, 8384)],
+        [(LONGEST - 150, 150)],
+        [(30001, 13), (5, 40), (0, 2100), (70002, 1), (9000, 301)],
+        [(0, 2051)] * 15 + [(3000, 2003)],  # as many tokens as it takes
+    ],
+    ids=lambda requests: f"{sum(new for _, new in requests)}-tokens",
+)
+def test_a_prompts_logits_and_selection(requests):
+    prompt = random_prompt(*requests)
+    logits = prompt.kiln_logits()
+    selection = select(logits, prompt.lengths)
+    # Those at which one request ends and the next begins, and some others.
+    edges = prompt.starts.diff().nonzero().view(-1)
+    tokens = torch.cat(
+        [edges, edges + 1, torch.linspace(0, len(logits) - 1, 60, device="cuda").long()]
+    ).unique()
+    for token in tokens[prompt.lengths[tokens] > fused.SELECTED].tolist():
+        exact = prompt.reference(token)
+        assert _timing.relative_error(logits[token, : len(exact)], exact) < 1e-3
+    check_selection(selection[tokens], logits[tokens], prompt.lengths[tokens])
+    assert torch.equal(selection, select(prompt.kiln_logits(), prompt.lengths))
+
+
+def test_a_prompts_logits_are_written_for_its_keys_and_nowhere_else():
+    prompt = random_prompt((2500, 17), (4001, 30))
+    logits = torch.full((48, 4096), torch.nan, device="cuda")
+    _library.load("fused").prompt_logits(logits[:47, :4000], *prompt[:-1])
+    lengths = torch.nn.functional.pad(prompt.lengths.clamp(max=4000), (0, 1))
+    assert torch.equal(logits.isfinite(), torch.arange(4096, device="cuda") < lengths[:, None])
+
+
+def test_a_prompts_logits_are_as_exact_as_deepgemms():
+    prompt = random_prompt((30000, 100), (5000, 100))
+    ours, theirs = prompt.kiln_logits(), prompt.vllm_logits()
+    for token in (0, 101, 199):
+        exact = prompt.reference(token)
+        error, allowed = (_timing.relative_error(each[token, : len(exact)], exact) for each in (ours, theirs))
+        assert error <= 1.1 * allowed
+
+
 @pytest.mark.parametrize("kind", SCORES)
-@pytest.mark.parametrize(("rows", "length"), [(4, 8193), (40, 65536), (40, LONGEST)])
+@pytest.mark.parametrize(
+    ("rows", "length"), [(4, 8193), (40, 65536), (40, LONGEST), (170, 40001), (170, 90001)]
+)
 def test_scores_that_tie(rows, length, kind):
-    logits = random_scores(rows, length, kind)
+    logits = random_scores(rows, length, kind)[:, : -(-length // 4) * 4]
     lengths = torch.full((rows,), length, dtype=torch.int32, device="cuda")
     check_selection(selection := select(logits, lengths), logits, lengths)
     assert torch.equal(selection, select(logits, lengths))
@@ -77,13 +131,14 @@ def sampled(length, width):
     return quads.repeat_interleave(4)
 
 
-@pytest.mark.parametrize("length", [2049, 8192, 8193, 70001])
-def test_rows_that_mislead_a_sample(length):
-    places = torch.arange(70016.0, device="cuda")
+@pytest.mark.parametrize("copies", [1, 10], ids=["decode", "prompt"])
+@pytest.mark.parametrize("length", [2049, 8192, 8193, 50001, 70001])
+def test_rows_that_mislead_a_sample(length, copies):
+    places = torch.arange(length // 64 * 64 + 64.0, device="cuda")
     noise = torch.rand_like(places)
     rows = [0 * places, places, -places, (7 * noise).floor(), 1 + 1e-4 * noise]
     rows += [noise.masked_fill(places % 200 > 0, -torch.inf), noise + 2 * sampled(length, len(places))]
-    logits = torch.stack(rows)
+    logits = torch.stack(rows := rows * copies)
     logits[:, length:] = torch.inf
     lengths = torch.full((len(rows),), length, dtype=torch.int32, device="cuda")
     check_selection(select(logits, lengths), logits, lengths)

@@ -132,6 +132,33 @@ def test_queries(tokens, indexed):
         torch.testing.assert_close(ours.index_weights, index_weights, rtol=1e-6, atol=0)
 
 
+@pytest.mark.parametrize(("tokens", "heads"), [(1, 16), (17, 8), (1008, 16), (2096, 64), (8384, 16)])
+@pytest.mark.parametrize("indexed", [False, True])
+def test_a_prompts_queries(tokens, heads, indexed):
+    # As with ShardQ, whose ranks project every head and may then take their own.
+    projected, index_heads = normal(tokens, 64, 256)[:, -heads:], normal(tokens, 32, 128)
+    positions, table, index_table = torch.randint(1000, (tokens,), device="cuda"), turns(), turns()
+    head_weights = normal(tokens, 160)[:, 128:]
+    index = (index_heads, fused.IndexQueries(head_weights, index_table, 0.3 * 0.5)) if indexed else ()
+    ours = fused.prompt_queries(projected, positions, table, *index)
+    nope, rope = projected.split([192, 64], dim=2)
+    theirs = fused_q(
+        *(positions, rope, table, index_heads, index_table, nope),
+        *(torch.ones(1, device="cuda"), head_weights, 0.3, 0.5),
+        has_indexer=indexed,
+        index_rope_interleave=True,
+        quantize_mqa=False,
+    )
+    assert_same_but_for_ties(ours[2], theirs[2])
+    if indexed:
+        # The largest value of a head may lie on the edge between two scales.
+        same = torch.isclose(ours[1], theirs[1], rtol=1e-6, atol=0)
+        assert (~same).sum() <= 1e-5 * same.numel()
+        assert_same_but_for_ties(
+            *(each[0].view(torch.uint8)[same].view(each[0].dtype) for each in (ours, theirs))
+        )
+
+
 @each_batch
 @pytest.mark.parametrize("experts", [168, 256])
 def test_route(tokens, experts):

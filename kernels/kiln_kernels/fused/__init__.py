@@ -1,4 +1,6 @@
-"""The small steps between GLM-5.2's products, and its indexer, for 1 to 64 tokens at a TP4 rank's shapes.
+"""The small steps between GLM-5.2's products, and its indexer, at a TP4 rank's shapes.
+
+They take 1 to 64 tokens. `index_top` and those whose names begin with `prompt` take up to 32,768.
 
 Each kernel starts while the one before it still runs, and reads its weights then, so no earlier kernel in
 the stream may write them. An operand that a kernel cannot take raises RuntimeError, which names it.
@@ -10,7 +12,7 @@ import torch
 
 from kiln_kernels import _library
 
-MAX_TOKENS = 64
+MAX_TOKENS, MAX_PROMPT_TOKENS = 64, 32768
 HIDDEN, QUERY_RANK, LATENT, NOPE, ROPE, HEADS = 6144, 2048, 512, 192, 64, 16
 INDEX_HEADS, INDEX_DIM, SELECTED, PAGE, LONGEST = 32, 128, 2048, 64, 1 << 20
 TOP_K, WIDTH = 8, 512
@@ -93,6 +95,27 @@ def queries(
     return result
 
 
+def prompt_queries(
+    heads: torch.Tensor,
+    positions: torch.Tensor,
+    turns: torch.Tensor,
+    index_heads: torch.Tensor | None = None,
+    index: IndexQueries | None = None,
+) -> tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor]:
+    """The indexer's queries, its weights and the turned values, as in `Queries`, for any number of heads.
+
+    `heads` is [tokens, heads, 256], and `index_heads` is [tokens, 32, 128].
+    """
+    tokens, new = len(heads), heads.new_empty
+    turned = new((tokens, heads.shape[1], ROPE))
+    quantized = new((tokens, INDEX_HEADS, INDEX_DIM), dtype=torch.float8_e4m3fn) if index else None
+    weights = new((tokens, INDEX_HEADS), dtype=torch.float32) if index else None
+    _library.load("fused").prompt_queries.default(
+        turned, heads, positions, turns, quantized, weights, index_heads, *(index or (None, None, 0.0))
+    )
+    return quantized, weights, turned
+
+
 def route(
     projected: torch.Tensor, bias: torch.Tensor, scale: float, padding: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -121,6 +144,24 @@ def index_logits(
     """
     logits = weights.new_empty((len(queries), -(-longest // PAGE) * PAGE))
     _library.load("fused").index_logits.default(logits, queries, weights, cache, page_table, lengths)
+    return logits
+
+
+def prompt_logits(
+    queries: torch.Tensor,
+    weights: torch.Tensor,
+    keys: torch.Tensor,
+    scales: torch.Tensor,
+    starts: torch.Tensor,
+    lengths: torch.Tensor,
+    longest: int,
+) -> torch.Tensor:
+    """Each token's score for the `lengths` keys from its `starts`, which are both int32 [tokens].
+
+    `keys` is FP8 [keys, 128]. The row of a token with up to 2,048 keys may be left unwritten.
+    """
+    logits = weights.new_empty((len(queries), -(-longest // PAGE) * PAGE))
+    _library.load("fused").prompt_logits.default(logits, queries, weights, keys, scales, starts, lengths)
     return logits
 
 

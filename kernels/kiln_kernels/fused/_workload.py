@@ -42,8 +42,38 @@ class Step(NamedTuple):
         length = int(self.lengths.view(-1)[token])
         pages = self.page_table[token // self.lengths.shape[1], : -(-length // fused.PAGE)]
         keys, scales = split_pages(self.cache[pages])
-        products = keys[:length].double() @ self.queries[token].double().T
-        return products.relu() @ self.weights[token].double() * scales[:length]
+        return _exact(self.queries[token], self.weights[token], keys[:length], scales[:length])
+
+
+class Prompt(NamedTuple):
+    queries: torch.Tensor
+    weights: torch.Tensor
+    keys: torch.Tensor
+    scales: torch.Tensor
+    starts: torch.Tensor
+    lengths: torch.Tensor
+    longest: int
+
+    def kiln_logits(self) -> torch.Tensor:
+        return fused.prompt_logits(*self)
+
+    def vllm_logits(self) -> torch.Tensor:
+        from vllm.utils.deep_gemm import fp8_fp4_mqa_logits
+
+        operands = (self.queries, None), (self.keys, self.scales), self.weights
+        ends = self.starts + self.lengths
+        result: torch.Tensor = fp8_fp4_mqa_logits(*operands, self.starts, ends, self.longest)
+        return result
+
+    def reference(self, token: int) -> torch.Tensor:
+        own = slice(start := int(self.starts[token]), start + int(self.lengths[token]))
+        return _exact(self.queries[token], self.weights[token], self.keys[own], self.scales[own])
+
+
+def _exact(
+    query: torch.Tensor, weights: torch.Tensor, keys: torch.Tensor, scales: torch.Tensor
+) -> torch.Tensor:
+    return (keys.double() @ query.double().T).relu() @ weights.double() * scales
 
 
 def split_pages(cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -85,4 +115,24 @@ def random_step(cache: torch.Tensor, contexts: list[int], span: int) -> Step:
         cache,
         torch.randint(len(cache), (len(contexts), LONGEST // fused.PAGE), dtype=torch.int32, device="cuda"),
         torch.tensor(lengths, dtype=torch.int32, device="cuda"),
+    )
+
+
+def random_prompt(*requests: tuple[int, int]) -> Prompt:
+    """Each request is a number of cached tokens, and of new ones."""
+    starts: list[int] = []
+    lengths: list[int] = []
+    keys = 0
+    for cached, new in requests:
+        starts += [keys] * new
+        lengths += range(cached + 1, cached + new + 1)
+        keys += cached + new
+    return Prompt(
+        _fp8(len(starts), fused.INDEX_HEADS, fused.INDEX_DIM),
+        torch.randn(len(starts), fused.INDEX_HEADS, device="cuda"),
+        _fp8(keys, fused.INDEX_DIM),
+        torch.empty(keys, device="cuda").uniform_(0.01, 0.02),
+        torch.tensor(starts, dtype=torch.int32, device="cuda"),
+        torch.tensor(lengths, dtype=torch.int32, device="cuda"),
+        max(lengths),
     )

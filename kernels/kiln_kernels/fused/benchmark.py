@@ -12,10 +12,19 @@ import torch
 from vllm import _custom_ops
 
 from kiln_kernels import _timing, fused
-from kiln_kernels.fused._workload import LONGEST, SCORES, random_cache, random_scores, random_step
+from kiln_kernels.fused._workload import (
+    LONGEST,
+    SCORES,
+    random_cache,
+    random_prompt,
+    random_scores,
+    random_step,
+)
 
 CASES = ((10, 4, 2000), (10, 4, 8000), (10, 4, 65536), (10, 4, 140000), (1, 4, 65536), (10, 1, 65536))
 TOP_CASES = ((40, 65536), (40, 196000), (4, 65536))
+# Cached tokens and new ones. vLLM keeps a call's logits under 512 MiB.
+PROMPT_CASES = ((0, 8192), (16384, 4096), (90112, 128), (90112, 1008), (190464, 700))
 CALLS = 8
 
 Top = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]
@@ -61,6 +70,24 @@ def measure(cache: torch.Tensor, requests: int, span: int, context: int) -> dict
     return {name: time / CALLS for name, time in _timing.time_graphs(graphs).items()}
 
 
+def measure_prompt(cached: int, new: int) -> dict[str, float]:
+    """Microseconds for a layer."""
+    prompt = random_prompt((cached, new))
+    out = torch.empty(new, fused.SELECTED, dtype=torch.int32, device="cuda")
+
+    def vllm_top(logits: torch.Tensor) -> None:
+        bounds = prompt.starts, prompt.lengths
+        _custom_ops.top_k_per_row_prefill(logits, *bounds, out, new, *logits.stride(), fused.SELECTED)
+
+    work: dict[str, Callable[[], object]] = {
+        "kiln logits": prompt.kiln_logits,
+        "kiln": lambda: fused.index_top(prompt.kiln_logits(), prompt.lengths, out),
+        "vLLM logits": prompt.vllm_logits,
+        "vLLM": lambda: vllm_top(prompt.vllm_logits()),
+    }
+    return _timing.time_graphs({name: _timing.capture(each) for name, each in work.items()})
+
+
 def measure_top(rows: int, length: int, kind: str) -> dict[str, float]:
     """Microseconds for the top-k alone. As in a layer, its scores are in the L2 cache as far as they fit."""
     scores = random_scores(rows, length, kind)
@@ -89,6 +116,11 @@ def main() -> None:
         floor = requests * context * cache.shape[2] / bandwidth
         print(requests, span, context, *(f"{time:.1f}" for time in (floor, *times.values())), sep=" | ")
         slower |= times["kiln"] > times["vLLM cooperative"]
+    print("\ncached | new | kiln logits | kiln | vLLM logits | vLLM")
+    for cached, new in PROMPT_CASES:
+        times = measure_prompt(cached, new)
+        print(cached, new, *(f"{time:.0f}" for time in times.values()), sep=" | ")
+        slower |= times["kiln"] > times["vLLM"]
     print(" | ".join(["\nscores", "rows", "length", *(name for name, top in _tops().items() if top)]))
     for kind in SCORES:
         for rows, length in TOP_CASES:

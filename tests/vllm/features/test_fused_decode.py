@@ -8,7 +8,7 @@ import torch
 from vllm.config import VllmConfig, set_current_vllm_config
 
 from kiln_kernels import _library
-from kiln_vllm.features.fused_decode import indexer, parts
+from kiln_vllm.features.fused_decode import indexer, parts, prompts
 from kiln_vllm.features.fused_decode.norm import Norm
 from kiln_vllm.small_glm.design import SHAPES
 from tests.vllm.support.glm_in_vllm import PROFILES, build, cpu_rank, engine_config, write_design
@@ -63,8 +63,8 @@ def test_every_part_of_the_target(model, seen, reports):
     assert taken(layers[0]) == {"self_attn", *NORMS}  # a dense layer
     assert taken(layers[-1]) == {"self_attn", "mlp", *NORMS}
     assert indexer.served == {layers[0].self_attn.indexer.k_cache.prefix}
-    every = "indexer; norms; router and shared expert; steps before attention"
-    assert reports(ARM) == [(True, f"up to 64 tokens, for: {every}")]
+    every = "indexer; norms; prompts' queries; router and shared expert; steps before attention"
+    assert reports(ARM) == [(True, f"for: {every}")]
     assert not lines(seen.log.warning_once)
 
 
@@ -168,3 +168,37 @@ def test_vllms_indexer_offers_its_decoding_tokens(monkeypatch):
     name, by_request, _, pages, *rest = select.call_args.args
     assert (name, by_request.shape, pages.shape) == ("keys", (2, 4, 32, 128), (3, 64, 1, 132))
     assert rest == [decode, 100, out]
+
+
+def test_a_prompts_logits_keep_to_the_room_that_vllm_has_for_them(seen):
+    indexer.served.add("served")
+    starts = torch.tensor([0] * 4 + [3004] * 6, dtype=torch.int32)
+    lengths = torch.tensor([*range(3001, 3005), *range(1, 7)], dtype=torch.int32)
+    chunk = SimpleNamespace(
+        cu_seqlen_ks=starts, cu_seqlen_ke=starts + lengths, max_seqlen_k=3004, local_total_seq_lens=3010
+    )
+    queries, scales = torch.ones(10, 32, 128).to(torch.float8_e4m3fn), torch.rand(3010, 1)
+    operands = queries, torch.ones(10, 32), torch.ones(3010, 128), scales.view(torch.uint8), chunk, 4
+    assert not indexer.select_for_prompts("another", *operands, out := torch.ones(10, 2048))
+    assert indexer.select_for_prompts("served", *operands, out)
+    logits, _, _, _, given_scales, *bounds = zip(
+        *(call.args for call in seen.library.prompt_logits.default.call_args_list), strict=True
+    )
+    assert [each.shape for each in logits] == [(4, 3008), (4, 3008), (2, 3008)]
+    assert torch.equal(given_scales[0], scales[:, 0])
+    assert [torch.cat(each).tolist() for each in bounds] == [starts.tolist(), lengths.tolist()]
+    written = [call.args[0].data_ptr() for call in seen.library.index_top.default.call_args_list]
+    assert written == [out[row].data_ptr() for row in (0, 4, 8)]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "settings", "ours"),
+    [(65, {}, True), (64, {}, False), (65, {"of": 8}, True), (65, {"KILN_FUSED_DECODE": "0"}, False)],
+)
+def test_a_prompts_queries(model, seen, tokens, settings, ours):
+    layer = model(**settings).layers[0].self_attn
+    heads, weights = torch.ones(tokens, layer.num_local_heads, 256), torch.ones(tokens, 32)
+    result = prompts.turn(layer, torch.arange(tokens), heads, torch.ones(tokens, 32, 128), weights)
+    assert bool(result) == seen.library.prompt_queries.default.called == ours
+    if ours:
+        assert seen.library.prompt_queries.default.call_args.args[-1] == pytest.approx((128 * 32) ** -0.5)

@@ -81,7 +81,7 @@ def test_the_switch(attention, monkeypatch):
 
 
 @pytest.mark.parametrize("joined", [False, True])
-@pytest.mark.parametrize(("tokens", "heads"), [(1, 16), (40, 8), (ours.MAX_TOKENS, 16), (257, 16)])
+@pytest.mark.parametrize(("tokens", "heads"), [(1, 16), (40, 8), (65, 16), (257, 8)])
 def test_small_batches_and_prompts_reach_the_kernel(layer, calls, tokens, heads, joined):
     batch = batch_of(tokens, heads)
     result, lse = forward(layer(num_heads=heads), batch, joined)
@@ -98,9 +98,9 @@ def test_pages_that_lie_between_other_layers_pages(layer, calls):
     assert torch.equal(calls.library.sparse_decode.call_args.args[4], batch.cache[64:])
 
 
-@pytest.mark.parametrize(("tokens", "heads"), [(ours.MAX_TOKENS + 1, 16), (256, 16), (4, 64), (257, 64)])
-def test_the_sizes_between_and_shardqs_heads_stay_with_flash_attention(layer, calls, tokens, heads):
-    forward(layer(), batch_of(tokens, heads))
+@pytest.mark.parametrize("tokens", [4, 257])
+def test_shardqs_heads_stay_with_flash_attention(layer, calls, tokens):
+    forward(layer(), batch_of(tokens, 64))
     assert calls.flash.called
     assert not calls.library.sparse_decode.called
 
@@ -129,8 +129,8 @@ def test_so_does_a_missing_library(layer, calls, reports, monkeypatch):
 @pytest.mark.parametrize(
     ("tokens", "dtype", "copied", "taken"),
     [
-        (ours.MAX_TOKENS, torch.bfloat16, False, True),
-        (ours.MAX_TOKENS + 1, torch.bfloat16, False, False),
+        (64, torch.bfloat16, False, True),
+        (65, torch.bfloat16, False, False),
         (4, torch.bfloat16, True, False),
     ],
 )

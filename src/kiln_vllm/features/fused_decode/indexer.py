@@ -1,4 +1,4 @@
-"""vLLM's indexer, for the tokens of a step that are being decoded."""
+"""vLLM's indexer, for the tokens of a step that are being decoded and for its prompts."""
 
 from typing import Any
 
@@ -47,4 +47,26 @@ def select(
         return False
     operands = (queries.flatten(0, 1), weights[:tokens], cache.squeeze(2), decode.block_table[:requests])
     fused.index_top(fused.index_logits(*operands, lengths, longest), lengths.view(-1), out[:tokens])
+    return True
+
+
+def select_for_prompts(
+    name: str,
+    queries: torch.Tensor,
+    weights: torch.Tensor,
+    keys: torch.Tensor,
+    scales: torch.Tensor,
+    chunk: Any,
+    rows: int,
+    out: torch.Tensor,
+) -> bool:
+    """Whether it has written the selection. vLLM has gathered the keys, and has room for `rows` of logits."""
+    if name not in served or queries.dtype != torch.float8_e4m3fn or not chunk.local_total_seq_lens:
+        return False
+    starts, scales = chunk.cu_seqlen_ks, scales.view(torch.float32).squeeze(1)
+    lengths, rows = chunk.cu_seqlen_ke - starts, min(rows, fused.MAX_PROMPT_TOKENS)
+    for first in range(0, len(queries), rows):
+        part = slice(first, first + rows)
+        operands = (queries[part], weights[part], keys, scales, starts[part], lengths[part])
+        fused.index_top(fused.prompt_logits(*operands, chunk.max_seqlen_k), lengths[part], out[part])
     return True

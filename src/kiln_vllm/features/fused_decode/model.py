@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from kiln_kernels import fused
-from kiln_vllm.features.fused_decode import attention, experts, indexer
+from kiln_vllm.features.fused_decode import attention, experts, indexer, prompts
 from kiln_vllm.features.fused_decode.norm import Norm
 from kiln_vllm.features.fused_decode.parts import FEATURE, leave_to_vllm
 from kiln_vllm.plugin.on_build import target_and_draft
@@ -29,6 +29,7 @@ def enable(model: torch.nn.Module, config: Any) -> None:
     for layer in [each for each in model.modules() if isinstance(each, DeepseekV32DecoderLayer)]:
         own = layer.self_attn
         own.is_fused = accepts(attention.NAME, attention.objection(own))
+        own.turns_prompts = accepts(prompts.NAME, prompts.objection(own))
         if own.indexer is not None and accepts(indexer.NAME, indexer.objection(own.indexer)):
             indexer.served.add(own.indexer.k_cache.prefix)
         # The draft's experts are BF16.
@@ -39,7 +40,7 @@ def enable(model: torch.nn.Module, config: Any) -> None:
             layer.input_layernorm = Norm(fused.HIDDEN, eps=settings.rms_norm_eps)
             layer.post_attention_layernorm = Norm(fused.HIDDEN, eps=settings.rms_norm_eps)
     if FEATURE.suits(None if parts else "it suits no part of a layer; the log's warnings say why"):
-        FEATURE.report_active(f"up to {fused.MAX_TOKENS} tokens, for: {'; '.join(sorted(parts))}")
+        FEATURE.report_active(f"for: {'; '.join(sorted(parts))}")
 
 
 Model, Draft = target_and_draft(enable)

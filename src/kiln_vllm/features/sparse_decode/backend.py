@@ -15,19 +15,15 @@ from kiln_vllm.upstream import (
 
 FEATURE = feature_of(__name__)
 
-# GLM-5.2 on one of four or eight GPUs, and the batches at which the kernel won every case.
-HEADS, MAX_TOKENS = (16, 8), 64
-# Between the two, a block for each token would leave much of the GPU idle, and FlashAttention splits them.
-PROMPT_TOKENS = range(257, attention.MAX_TOKENS + 1)
+HEADS = (16, 8)  # GLM-5.2 on one of four or eight GPUs
 
 
 class Sm90SparseImpl(FlashAttnMLASparseImpl):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.kiln_tokens = self.kiln_prompt_tokens = range(0)
-        if FEATURE.can_run(get_current_vllm_config()) and FEATURE.suits(self._objection()):
-            self.kiln_tokens, self.kiln_prompt_tokens = range(1, MAX_TOKENS + 1), PROMPT_TOKENS
-            FEATURE.report_active(f"up to {MAX_TOKENS} tokens, and from {PROMPT_TOKENS.start}")
+        self.is_ours = FEATURE.can_run(get_current_vllm_config()) and FEATURE.suits(self._objection())
+        if self.is_ours:
+            FEATURE.report_active(f"for {self.num_heads} heads")
 
     def _objection(self) -> str | None:
         """Why this layer can never use the kernel."""
@@ -51,8 +47,7 @@ class Sm90SparseImpl(FlashAttnMLASparseImpl):
     ) -> Any:
         latent, rope = q if isinstance(q, tuple) else q.tensor_split([self.kv_lora_rank], dim=-1)
         # ShardQ gives a rank every head of some tokens, which fills FlashAttention's tile.
-        is_ours = len(latent) in self.kiln_tokens or len(latent) in self.kiln_prompt_tokens
-        if is_ours and latent.shape[1] in HEADS:
+        if self.is_ours and 1 <= len(latent) <= attention.MAX_TOKENS and latent.shape[1] in HEADS:
             rows, _ = flat_kv_row_view(kv_cache, call["block_size"])
             return attention.sparse_decode(latent, rope, rows, topk_indices, valid_counts, self.scale), None
         return super()._forward_mqa_kernel(q, kv_cache, topk_indices, valid_counts, **call)
@@ -60,7 +55,8 @@ class Sm90SparseImpl(FlashAttnMLASparseImpl):
     def project_values(self, latent: torch.Tensor, weights: torch.Tensor, *, out: torch.Tensor) -> None:
         """In place of the `torch.bmm` that follows attention."""
         suits = (
-            latent.shape[1] in self.kiln_tokens
+            self.is_ours
+            and 1 <= latent.shape[1] <= attention.MAX_VALUE_TOKENS
             and weights.shape[2] == attention.VALUE
             and weights.stride(1) == 1
         )
