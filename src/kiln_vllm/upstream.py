@@ -296,6 +296,7 @@ TAKEN = {
         "register_config_parser(config_format)",
     ],
     "vllm.utils.deep_gemm": [
+        "fp8_fp4_mqa_logits(q, kv, weights, cu_seqlen_ks, cu_seqlen_ke, max_seqlen_k, logits_dtype=)",
         (
             "fp8_fp4_paged_mqa_logits(q, kv_cache, weights, context_lens, block_tables, schedule_metadata, "
             "max_model_len, logits_dtype=, indices=)"

@@ -66,7 +66,7 @@ def select_for_prompts(
     starts, scales = chunk.cu_seqlen_ks, scales.view(torch.float32).squeeze(1)
     lengths, rows = chunk.cu_seqlen_ke - starts, min(rows, fused.MAX_PROMPT_TOKENS)
     for first in range(0, len(queries), rows):
-        part = slice(first, first + rows)
+        part = slice(first, min(first + rows, len(queries)))
         operands = (queries[part], weights[part], keys, scales, starts[part], lengths[part])
         fused.index_top(fused.prompt_logits(*operands, chunk.max_seqlen_k), lengths[part], out[part])
     return True
