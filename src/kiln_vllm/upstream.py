@@ -374,6 +374,17 @@ TAKEN = {
     ],
     "vllm.v1.kv_offload.base": ["LookupResult.HIT", "LookupResult.MISS", "Medium.STORAGE"],
     "vllm.v1.kv_offload.cpu": ["shared_offload_region.SHM_PATH"],
+    "vllm.v1.kv_offload.cpu.shared_offload_region": [
+        (
+            "SharedOffloadRegion.__init__(engine_id, num_chunks, rank, kv_bytes_per_chunk, cpu_page_size, "
+            "barrier=, *, creator_memory_check=, populate_shard=, num_segments=, private=, populate=, "
+            "mmap_path=, registrar=)"
+        ),
+        "SharedOffloadRegion.cleanup()",
+        "SharedOffloadRegion._map_segments()",
+        "SharedOffloadRegion._segments",
+        "SharedOffloadRegion.mmap_obj",
+    ],
     "vllm.v1.kv_offload.tiering.base": [
         "JobResult.successful_keys",
         (

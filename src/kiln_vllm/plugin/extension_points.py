@@ -62,6 +62,7 @@ PATCHED = {
     "DeepseekV2MoE": "glm-layer-classes",
     "MTPSpeculator": "draft-used-rows",
     "Scheduler": "graph-steps",
+    "SharedOffloadRegion": "host-cache-region",
 }
 
 

@@ -1,11 +1,14 @@
 """The host cache and the history store: vLLM's engine, scheduler and connector, on four ranks' caches."""
 
+import multiprocessing
 import os
 import random
 import re
 import shutil
 import threading
+import time
 from collections import Counter
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -16,7 +19,7 @@ from vllm.v1.kv_offload.cpu.platforms import cuda
 from kiln.formats import flags
 from kiln_vllm.entrypoint import host_cache, host_memory
 from kiln_vllm.facts import Facts
-from kiln_vllm.features.host_cache import tier
+from kiln_vllm.features.host_cache import client, tier
 from kiln_vllm.histories import settings, store, writer
 from tests.vllm.support import stamping_engine, stamping_ranks
 from tests.vllm.support.glm_in_vllm import PROFILES, engine_config
@@ -141,7 +144,45 @@ def test_evicted_histories_come_back_whole_to_every_rank(serve, together):
     assert ranks.wrong == 0
 
 
-def test_they_do_so_from_all_the_files_that_a_large_cache_has(serve, monkeypatch):
+@pytest.mark.patch("host-cache-region")
+def test_a_rank_maps_every_file_before_it_pins_them_and_leaves_their_bytes(monkeypatch, tmp_path):
+    from vllm.v1.kv_offload.tiering.spec import SharedOffloadRegion
+
+    def mapped_kib():
+        parts = re.split(r"(?m)^(?=[0-9a-f]+-)", Path("/proc/self/smaps").read_text())
+        return sum(int(re.search(r"Rss: +(\d+)", each)[1]) for each in parts if str(tmp_path) in each)
+
+    monkeypatch.setattr(shared_offload_region, "_MIN_SEGMENT_BYTES", 1 << 19)
+    monkeypatch.setattr(shared_offload_region, "SHM_PATH", str(tmp_path))
+    sizes = {"num_chunks": 16, "kv_bytes_per_chunk": 1 << 19, "cpu_page_size": 1 << 19, "num_segments": 8}
+    scheduler = SharedOffloadRegion("engine", rank=None, populate=False, **sizes)
+    assert mapped_kib() == 0
+    rank = SharedOffloadRegion("engine", rank=0, populate_shard=(1, RANKS), **sizes)
+    assert mapped_kib() == 8 << 10
+    rank.base_tensor.fill_(7)
+    rank.cleanup()
+    assert scheduler.base_tensor.eq(7).all()
+    scheduler.cleanup()
+
+
+@pytest.mark.parametrize(("holds", "engine_runs"), [(True, False), (True, True), (False, False)])
+def test_the_files_are_freed_by_their_holder_once_its_engine_has_ended(monkeypatch, holds, engine_runs):
+    monkeypatch.setattr(client.AsyncLLM, "shutdown", lambda *_: None)
+    os.ftruncate(descriptor := os.memfd_create("host cache"), 4096)
+    extra = {"holder": os.getpid() if holds else os.getppid(), "descriptors": [descriptor]}
+    server = object.__new__(client.Client)
+    server.vllm_config = SimpleNamespace(kv_transfer_config=SimpleNamespace(kv_connector_extra_config=extra))
+    (
+        engine := multiprocessing.get_context("fork").Process(target=time.sleep, args=[60 * engine_runs])
+    ).start()
+    engine.join(0 if engine_runs else 60)
+    server.shutdown()
+    engine.kill()
+    extra.clear()  # or it would shut down again when it is collected
+    assert os.fstat(descriptor).st_size == (0 if holds and not engine_runs else 4096)
+
+
+def test_histories_come_back_from_all_the_files_that_a_large_cache_has(serve, monkeypatch):
     assert host_cache.FILES == shared_offload_region.REGION_SEGMENTS
     monkeypatch.setattr(shared_offload_region, "_MIN_SEGMENT_BYTES", 1 << 19)
     engine, ranks = serve(size=0.086)  # which is a chunk for each file
