@@ -323,6 +323,8 @@ TAKEN = {
         "Scheduler.max_num_scheduled_tokens",
         "Scheduler.max_num_active_reqs",
         "Scheduler.kv_holding_waiting",
+        "Scheduler.prefill_kv_stopped",
+        "Scheduler._next_waiting_queue(take_async_kv)",
     ],
     "vllm.v1.engine.async_llm": [
         (

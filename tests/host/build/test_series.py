@@ -21,13 +21,13 @@ def test_every_patch_is_in_an_arm_and_applies(flake):
 def test_a_patch_in_its_features_folder_is_judged_and_edited_there(flake, tmp_path):
     checkout, moved = (
         Checkout(flake, tmp_path / "kiln"),
-        "src/kiln_vllm/features/graph_steps/graph-steps.patch",
+        "src/kiln_vllm/features/sparse_decode/sparse-decode.patch",
     )
-    checkout.git("mv", "patches/graph-steps.patch", moved)
+    checkout.git("mv", "patches/sparse-decode.patch", moved)
     assert checkout.kiln("patch", "status").returncode == 0
-    assert checkout.kiln("patch", "edit", "graph-steps").returncode == 0
-    checkout.edit(".edit/graph-steps/header.txt", "Why:", "Why: in short,")
-    assert checkout.kiln("patch", "save", "graph-steps").returncode == 0
+    assert checkout.kiln("patch", "edit", "sparse-decode").returncode == 0
+    checkout.edit(".edit/sparse-decode/header.txt", "Why:", "Why: in short,")
+    assert checkout.kiln("patch", "save", "sparse-decode").returncode == 0
     assert "Why: in short," in (checkout.root / moved).read_text()
 
 

@@ -19,7 +19,7 @@ from vllm.v1.kv_offload.cpu.platforms import cuda
 from kiln.formats import flags
 from kiln_vllm.entrypoint import host_cache, host_memory
 from kiln_vllm.facts import Facts
-from kiln_vllm.features.host_cache import client, tier
+from kiln_vllm.features.host_cache import client, scheduler, tier
 from kiln_vllm.histories import settings, store, writer
 from tests.vllm.support import stamping_engine, stamping_ranks
 from tests.vllm.support.glm_in_vllm import PROFILES, engine_config
@@ -133,6 +133,38 @@ def test_a_history_that_is_larger_than_the_cache_is_not_offered_at_every_later_s
     while engine.scheduler.has_requests() or engine.batch_queue:
         engine.step_fn()
     assert not engine.scheduler.connector.connector_scheduler._draining_req_ids
+
+
+@pytest.mark.patch("graph-steps")
+def test_a_request_with_no_room_is_seldom_looked_up_and_starts_as_soon_as_it_would_have(serve, monkeypatch):
+    def wait_for_room():
+        engine, ranks = serve(image_id=str(scheduler.MOST_STEPS))
+        connector, steps = engine.scheduler.connector, 0
+        connector.get_num_new_matched_tokens = looks = mock.Mock(wraps=connector.get_num_new_matched_tokens)
+        stamping_engine.ask(engine, "first", range(8 * CHUNK), 300)
+        stamping_engine.ask(engine, "second", range(1, 5 * CHUNK), 1)
+        while "second" in engine.scheduler.requests:
+            engine.step_fn()
+            steps += 1
+        assert ranks.wrong == 0
+        return steps, looks.call_count
+
+    steps, looks = wait_for_room()
+    monkeypatch.setattr(scheduler, "MOST_STEPS", 0)
+    vllms_steps, vllms_looks = wait_for_room()
+    assert steps == vllms_steps > 64
+    assert looks < 0.1 * vllms_looks
+
+
+def test_an_urgent_request_does_not_wait_behind_one_with_no_room(serve):
+    engine, _ = serve("--scheduling-policy=priority")
+    stamping_engine.ask(engine, "first", range(8 * CHUNK), 300)
+    stamping_engine.ask(engine, "second", range(1, 5 * CHUNK), 1)
+    for _ in range(4):
+        engine.step_fn()
+    stamping_engine.ask(engine, "urgent", range(2, 9), 9, priority=-1)
+    engine.step_fn()
+    assert [each.request_id for each in engine.scheduler.running] == ["first", "urgent"]
 
 
 @pytest.mark.parametrize("together", [False, True])

@@ -36,7 +36,9 @@ def start(model, arm, blocks, *flags, env=None):
         return core.EngineCore(config, lambda _: ranks, collect_stats=True), ranks
 
 
-def ask(engine, name, prompt, tokens, salt=None):
+def ask(engine, name, prompt, tokens, salt=None, **options):
     sampling = SamplingParams(max_tokens=tokens, ignore_eos=True)
     hasher = engine.request_block_hasher
-    engine.add_request(Request(name, list(prompt), sampling, None, cache_salt=salt, block_hasher=hasher))
+    engine.add_request(
+        Request(name, list(prompt), sampling, None, cache_salt=salt, block_hasher=hasher, **options)
+    )

@@ -51,7 +51,7 @@ class CuttingScheduler(Scheduler):
         room = self.graph - decoding
         most = min(MOST_STEPS * room, MOST_TOKENS)
         places = max(0, self.max_num_active_reqs - len(self.running))
-        for request in islice(chain(self.kv_holding_waiting, self.waiting), places):
+        for request in islice(chain(self.kv_holding_waiting, self._next_waiting_queue(False)), places):
             if prompts > most:
                 break
             known = request.num_computed_tokens or self.kv_cache_manager.get_num_cached_tokens(request)
