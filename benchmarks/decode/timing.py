@@ -15,10 +15,12 @@ def decoding(server, prompts):
     idle = server.wait_until(lambda now: now["num_requests_running"] == 0, "earlier requests to end")
     first_tokens = idle["time_to_first_token_seconds_count"] + len(prompts)
     with server.sending("/v1/completions", {"prompt": prompts, **sampling}):
-        yield server.wait_until(
+        server.wait_until(
             lambda now: now["time_to_first_token_seconds_count"] >= first_tokens,
             f"{len(prompts)} requests to start; is there room for {LONGEST_REPLY} tokens after the prompt?",
         )
+        # vLLM goes on counting while it writes the metrics out, so those may still show no request.
+        yield server.metrics()
     # The next arm must have the GPU to itself.
     server.wait_until(lambda now: now["num_requests_running"] == 0, "its requests to end")
 
