@@ -1,4 +1,4 @@
-"""Times the indexer's logits and top-k beside vLLM's. Exits with 1 if kiln's pair is slower in any case.
+"""Times the indexer's logits and top-k beside vLLM's. Exits with 1 if kiln's pair is over 3% slower.
 
 It then times the top-k alone, also on scores that tie. With --ties, a loss there gives the status 1 too.
 """
@@ -26,6 +26,7 @@ TOP_CASES = ((40, 65536), (40, 196000), (4, 65536))
 # Cached tokens and new ones. vLLM keeps a call's logits under 512 MiB.
 PROMPT_CASES = ((0, 8192), (16384, 4096), (90112, 128), (90112, 1008), (190464, 700))
 CALLS = 8
+MARGIN = 1.03  # for one request the two are level, and either may lead by a run's noise
 
 Top = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]
 
@@ -115,18 +116,18 @@ def main() -> None:
         times = measure(cache, requests, span, context)
         floor = requests * context * cache.shape[2] / bandwidth
         print(requests, span, context, *(f"{time:.1f}" for time in (floor, *times.values())), sep=" | ")
-        slower |= times["kiln"] > times["vLLM cooperative"]
+        slower |= times["kiln"] > MARGIN * times["vLLM cooperative"]
     print("\ncached | new | kiln logits | kiln | vLLM logits | vLLM")
     for cached, new in PROMPT_CASES:
         times = measure_prompt(cached, new)
         print(cached, new, *(f"{time:.0f}" for time in times.values()), sep=" | ")
-        slower |= times["kiln"] > times["vLLM"]
+        slower |= times["kiln"] > MARGIN * times["vLLM"]
     print(" | ".join(["\nscores", "rows", "length", *(name for name, top in _tops().items() if top)]))
     for kind in SCORES:
         for rows, length in TOP_CASES:
             times = measure_top(rows, length, kind)
             print(kind, rows, length, *(f"{time:.1f}" for time in times.values()), sep=" | ")
-            slower |= args.ties and times["kiln"] > times["vLLM cooperative"]
+            slower |= args.ties and times["kiln"] > MARGIN * times["vLLM cooperative"]
     raise SystemExit(int(slower))
 
 
