@@ -8,7 +8,7 @@ import torch
 from vllm.config import VllmConfig, set_current_vllm_config
 
 from kiln_kernels import _library
-from kiln_vllm.features.fused_decode import indexer, parts, prompts
+from kiln_vllm.features.fused_decode import indexer, parts
 from kiln_vllm.features.fused_decode.norm import Norm
 from kiln_vllm.small_glm.design import SHAPES
 from tests.vllm.support.glm_in_vllm import PROFILES, build, cpu_rank, engine_config, write_design
@@ -198,7 +198,28 @@ def test_a_prompts_logits_keep_to_the_room_that_vllm_has_for_them(seen):
 def test_a_prompts_queries(model, seen, tokens, settings, ours):
     layer = model(**settings).layers[0].self_attn
     heads, weights = torch.ones(tokens, layer.num_local_heads, 256), torch.ones(tokens, 32)
-    result = prompts.turn(layer, torch.arange(tokens), heads, torch.ones(tokens, 32, 128), weights)
+    result = layer.turn_prompt(torch.arange(tokens), heads, torch.ones(tokens, 32, 128), weights)
     assert bool(result) == seen.library.prompt_queries.default.called == ours
     if ours:
         assert seen.library.prompt_queries.default.call_args.args[-1] == pytest.approx((128 * 32) ** -0.5)
+
+
+@pytest.mark.patch("fused-decode")
+def test_vllms_layer_offers_a_prompts_queries(model, monkeypatch):
+    from vllm.models.deepseek_v32 import attention as own
+
+    layer, turned = model().layers[0].self_attn, mock.sentinel.turned
+    monkeypatch.setattr(own, "get_forward_context", lambda: mock.Mock(attn_metadata=None, slot_mapping={}))
+    monkeypatch.setattr(own, "get_attention_context", lambda name: (None,) * 4)
+    monkeypatch.setattr(own, "fused_norm_rope", lambda positions, latent, *_, **__: latent)
+    layer.turn_prompt = mock.Mock(return_value=(None, None, turned))
+    layer._should_prepare_mqa_query = lambda *_: False
+    layer._sparse_indexer_and_attn, layer.impl = mock.Mock(), mock.Mock()
+    for name, width in (("fused_qkv_a_proj", 2624), ("q_b_proj", 4096), ("o_proj", 6144)):
+        getattr(layer, name).forward = lambda x, width=width: (torch.ones(65, width), None)
+    for name, width in (("wk_weights_proj", 160), ("wq_b", 4096)):
+        getattr(layer.indexer, name).forward = lambda x, width=width: (torch.ones(65, width), None)
+    layer(torch.arange(65), torch.ones(65, 6144))
+    shapes = [tuple(each.shape) for each in layer.turn_prompt.call_args.args]
+    assert shapes == [(65,), (65, 16, 256), (65, 32, 128), (65, 32)]
+    assert any(each is turned for each in layer._sparse_indexer_and_attn.call_args.args)

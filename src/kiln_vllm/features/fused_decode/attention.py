@@ -6,6 +6,7 @@ import torch
 
 from kiln_kernels import fused
 from kiln_kernels.fused import products
+from kiln_vllm.features.fused_decode import prompts
 from kiln_vllm.features.fused_decode.parts import is_small_step, leave_to_vllm, on_decode_gemm
 from kiln_vllm.upstream import DeepseekV32Attention, get_attention_context, get_forward_context
 
@@ -38,7 +39,8 @@ def objection(layer: Any) -> str | None:
 
 
 class Attention(DeepseekV32Attention):
-    is_fused = False
+    is_fused = turns_prompts = False
+    turn_prompt = prompts.turn
 
     def forward(self, positions: torch.Tensor, hidden_states: torch.Tensor) -> torch.Tensor:
         result = _fused(self, positions, hidden_states) if self.is_fused else None

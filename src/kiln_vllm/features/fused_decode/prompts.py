@@ -30,7 +30,7 @@ def turn(
     index_weights: torch.Tensor | None,
 ) -> tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor] | None:
     """What vLLM's `fused_q` returns, or None for a step that it must take."""
-    if not getattr(layer, "turns_prompts", False) or torch.compiler.is_compiling():
+    if not layer.turns_prompts or torch.compiler.is_compiling():
         return None
     if not fused.MAX_TOKENS < len(heads) == len(positions) <= fused.MAX_PROMPT_TOKENS:
         return None
