@@ -13,7 +13,7 @@ from kiln.formats.flags import Flags
 from kiln.formats.switches import is_on
 from kiln_vllm.checkpoint import folder, glm, memory
 from kiln_vllm.checkpoint.serving import Serving
-from kiln_vllm.entrypoint import caches, host_memory, standby
+from kiln_vllm.entrypoint import caches, host_memory, memory_files, standby
 from kiln_vllm.facts import Facts
 from kiln_vllm.histories import settings, store, writer
 from kiln_vllm.histories.tiers import HOST_CACHE, STORE, Tier
@@ -26,8 +26,6 @@ _GIB = 1 << 30
 # For each rank, and once more for the engine and the API.
 _WORKING_BYTES = 8 * _GIB
 _LEAST_BYTES = _GIB
-# vLLM spreads the cache over so many files, since the kernel fills the pages of one file one at a time.
-FILES = 32
 # A turn costs the engine time for each chunk of its history. Larger ones leave more to compute again.
 BLOCKS_PER_CHUNK = 4
 _SIZE = "kv-offloading-size"
@@ -93,13 +91,16 @@ def choose(asked: Flags, environ: Mapping[str, str]) -> Choice:
         raise KilnError(f"--{_SIZE} asks for {given / _GIB:g} GiB of memory, and {has}")
     if given:
         return Choice(f"{_amount(given, token_bytes)}, as --{_SIZE} asks", given, model)
-    weights = sum(path.stat().st_size for path in model.glob("*.safetensors") if path.is_file())
-    room = share(total, limit, weights, asked.gpus)
+    room = share(total, limit, weight_bytes(model), asked.gpus)
     if room < _LEAST_BYTES:
         return Choice(has, is_short=True)
     wanted = max(int(environ.get(TOKENS) or _TOKENS) * token_bytes, 1 << 26)
     size = min(room, wanted)
     return Choice(f"{_amount(size, token_bytes)}; {has}", size, model, is_short=room < wanted)
+
+
+def weight_bytes(model: Path) -> int:
+    return sum(path.stat().st_size for path in model.glob("*.safetensors") if path.is_file())
 
 
 def share(total: int, limit: int | None, weights: int, ranks: int) -> int:
@@ -128,9 +129,8 @@ def arrange(image: Facts, asked: Flags, environ: Mapping[str, str]) -> tuple[Fla
     extra = {
         "spec_name": "HostCache",
         "spec_module_path": "kiln_vllm.features.host_cache.spec",
-        # Unlike files in /dev/shm, these need no --shm-size, and are freed however the server ends.
         "holder": os.getpid(),
-        "descriptors": [os.memfd_create("kiln-host-cache", 0) for _ in range(FILES)],
+        "descriptors": memory_files.create(),
         "blocks_per_chunk": BLOCKS_PER_CHUNK,
         "may_shrink": not asked.offloaded_bytes,
     }

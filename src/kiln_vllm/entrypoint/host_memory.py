@@ -29,6 +29,12 @@ def limit_bytes(root: Path = Path("/")) -> int | None:
     return min((each for each in found if each < host_bytes("MemTotal", root)), default=None)
 
 
+def room_bytes() -> int:
+    """What this container could take now, the page cache included."""
+    available = host_bytes("MemAvailable")
+    return min(available, limit_bytes() or available)
+
+
 def _text(path: Path) -> str:
     with suppress(OSError):
         return path.read_text()

@@ -20,6 +20,7 @@ from kiln_vllm.entrypoint import (
     caches,
     compat,
     damage,
+    head_start,
     host_cache,
     invocation,
     listening,
@@ -113,6 +114,8 @@ def _server(image: facts.Facts, asked: Flags, given: Mapping[str, str]) -> tuple
     _say(f"arm {image.arm}, cache key {cache_key(image.image_id)}, target {image.target.name}")
     for line in [*tiers, *notes(asked.model, environ), *unread_switches(image, environ)]:
         _say(line)
+    if any(tier.active for tier in tiers):
+        head_start.begin(arranged, environ)
     if not standby.waits_inside_vllm(image, asked, environ):
         standby.wait(asked.model, asked.get("revision"), environ)
     environ |= caches.second_root(environ)

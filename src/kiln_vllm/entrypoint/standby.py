@@ -37,18 +37,13 @@ def wait(model: str | None, revision: str | None, environ: Mapping[str, str]) ->
     # The reader has a thread of its own, because a thread cannot take back the priority that it gave up.
     with ThreadPoolExecutor(1) as reader:
         files = sorted(place.glob("*.safetensors")) if place else []
-        cached = reader.submit(_read_ahead, files, _room(), environ).result()
+        cached = reader.submit(_read_ahead, files, host_memory.room_bytes(), environ).result()
     with suppress(OSError):  # on a full volume the deploy only waits longer
         Path(environ[hold.VARIABLE] + hold.READY).touch()
     _say(f"ready, with {cached / 1e9:.1f} GB of weights in host memory; waiting for the GPUs")
     while is_held(environ):
         time.sleep(_POLL_SECONDS)
     _say("taking the GPUs")
-
-
-def _room() -> int:
-    available = host_memory.host_bytes("MemAvailable")
-    return min(available, host_memory.limit_bytes() or available)
 
 
 def _read_ahead(files: list[Path], room: int, environ: Mapping[str, str]) -> int:

@@ -28,6 +28,10 @@ class Settings(TypedDict):
     daily_gib: int
 
 
+def owner(settings: Settings) -> str:
+    return settings["release"] + settings["files"]
+
+
 def limits(environ: Mapping[str, str]) -> list[int]:
     return [int(environ.get(name) or default) for name, default in LIMITS.items()]
 

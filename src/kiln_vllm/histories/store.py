@@ -61,6 +61,16 @@ def expire(root: Path, hours: int) -> list[File]:
     return kept
 
 
+def latest(root: Path, release: str, hours: int) -> list[File]:
+    """A release's blocks, whatever layout its engine will choose, from the one that was used last."""
+    own = _short(release)
+    return sorted((each for each in expire(root, hours) if each.folder.startswith(own)), reverse=True)
+
+
+def _short(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
 def _names(folder: Path) -> list[str]:
     try:
         return [] if _FOLDER.fullmatch(folder.name) and folder.is_symlink() else os.listdir(folder)  # noqa: PTH208
@@ -77,9 +87,9 @@ def spare_bytes(root: Path) -> int:
 class Store:
     """One release's blocks. Any thread may read, write or ask, and one thread touches and makes room."""
 
-    def __init__(self, root: Path, release: str, most_bytes: int, hours: int) -> None:
+    def __init__(self, root: Path, release: str, layout: str, most_bytes: int, hours: int) -> None:
         self.root, self._most_bytes, self._hours = root, most_bytes, hours
-        self._folder = root / hashlib.sha256(release.encode()).hexdigest()[:32]
+        self._folder = root / (_short(release) + _short(layout))
         self._touched: dict[bytes, int] = {}
         self._index(expire(root, hours))
 

@@ -51,7 +51,7 @@ def release(disk, tmp_path, monkeypatch):
 
     def start(name="good", blocks=1000, daily=1000, is_unchanged=lambda: True):
         cache = SimpleNamespace(block_bytes=BLOCK, blocks=500, find=lambda key: (values(key), is_unchanged))
-        kept = Store(tmp_path / "histories", name, blocks * FILE, hours=24)
+        kept = Store(tmp_path / "histories", name, "layout", blocks * FILE, hours=24)
         writing = Writer(kept, cache, daily * FILE, (told := []).append)
 
         def finish(*histories):

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kiln.formats import flags
-from kiln_vllm.entrypoint import standby
+from kiln_vllm.entrypoint import host_memory, standby
 from kiln_vllm.facts import Facts
 
 
@@ -24,7 +24,7 @@ def model(tmp_path):
 def test_it_reads_the_weights_that_fit_and_waits_until_the_file_goes(
     model, tmp_path, monkeypatch, capsys, room, told
 ):
-    monkeypatch.setattr(standby, "_room", lambda: room)
+    monkeypatch.setattr(host_memory, "room_bytes", lambda: room)
     (hold := tmp_path / "hold").touch()
 
     def start():

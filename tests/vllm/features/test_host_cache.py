@@ -17,7 +17,7 @@ from vllm.v1.kv_offload.cpu import shared_offload_region
 from vllm.v1.kv_offload.cpu.platforms import cuda
 
 from kiln.formats import flags
-from kiln_vllm.entrypoint import host_cache, host_memory
+from kiln_vllm.entrypoint import head_start, host_cache, host_memory, memory_files
 from kiln_vllm.facts import Facts
 from kiln_vllm.features.host_cache import client, scheduler, tier
 from kiln_vllm.histories import settings, store, writer
@@ -58,14 +58,14 @@ def serve(model, start, monkeypatch, tmp_path_factory):
                 os.close(each)
         running.clear()
 
-    def serve(*words, size=0.12, image_id="one", meanwhile=lambda: None):
+    def serve(*words, size=0.12, image_id="one", meanwhile=lambda arranged: None):
         stop()
         profile = PROFILES["default"]
         image = Facts(image_id, "default", profile["args"], profile["env"], features=[{"name": "host-cache"}])
         given = [str(model.folder), *words, *([f"--kv-offloading-size={size}"] if size else [])]
         asked = flags.effective(image.args, given)
         arranged, _ = host_cache.arrange(image, asked, image.env | {"HF_HUB_OFFLINE": "1"})
-        meanwhile()
+        meanwhile(arranged)
         engine, ranks = start("default", *arranged.words(), SMALL)
         running.append(engine)
         return engine, ranks
@@ -215,14 +215,35 @@ def test_the_files_are_freed_by_their_holder_once_its_engine_has_ended(monkeypat
 
 
 def test_histories_come_back_from_all_the_files_that_a_large_cache_has(serve, monkeypatch):
-    assert host_cache.FILES == shared_offload_region.REGION_SEGMENTS
+    assert memory_files.FILES == shared_offload_region.REGION_SEGMENTS
     monkeypatch.setattr(shared_offload_region, "_MIN_SEGMENT_BYTES", 1 << 19)
     engine, ranks = serve(size=0.086)  # which is a chunk for each file
     counted = converse(engine, turns=2)
     descriptors = engine.vllm_config.kv_transfer_config.kv_connector_extra_config["descriptors"]
-    assert sum(os.fstat(each).st_blocks > 0 for each in descriptors) == host_cache.FILES
+    assert sum(os.fstat(each).st_blocks > 0 for each in descriptors) == memory_files.FILES
     assert counted["from the host"] > 0.7 * counted["asked"]
     assert ranks.wrong == 0
+
+
+@pytest.mark.parametrize("size", [0.086, 0.125])
+def test_memory_that_was_taken_ahead_is_the_memory_that_vllm_maps(serve, monkeypatch, size):
+    assert memory_files.LEAST_BYTES_IN_A_FILE == shared_offload_region._MIN_SEGMENT_BYTES
+    monkeypatch.setattr(shared_offload_region, "_MIN_SEGMENT_BYTES", 1 << 25)
+    monkeypatch.setattr(memory_files, "LEAST_BYTES_IN_A_FILE", 1 << 25)
+    files, ahead = [], []
+
+    def taken():
+        return sum(path.stat().st_blocks for path in files) * 512
+
+    def take(arranged):
+        extra = arranged.get("kv-transfer-config")["kv_connector_extra_config"]
+        files.extend(memory_files.paths(extra["holder"], extra["descriptors"]))
+        head_start.take_memory(files, arranged.offloaded_bytes, 0, {})
+        ahead.append(taken())
+
+    engine, ranks = serve(size=size, meanwhile=take)
+    assert 0.49 < ahead[0] / taken() < 1 and 0.95 < taken() / 2**30 / size <= 1
+    assert converse(engine, turns=2)["from the host"] and ranks.wrong == 0
 
 
 def test_a_copy_that_left_out_the_indexers_would_be_seen(serve, monkeypatch):
@@ -284,7 +305,7 @@ def test_other_weights_at_the_same_path_find_none(serve, model):
     weights = model.folder / "model.safetensors"
     weights.write_bytes(b"good")
     found(serve())
-    assert found(serve(meanwhile=lambda: weights.write_bytes(b"evil"))) == 0, "changed as they load"
+    assert found(serve(meanwhile=lambda _: weights.write_bytes(b"evil"))) == 0, "changed as they load"
     assert found(serve()) == 0
 
 

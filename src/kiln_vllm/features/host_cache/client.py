@@ -5,7 +5,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from kiln_vllm.features.host_cache.region import THREADS
+from kiln_vllm.entrypoint.memory_files import THREADS
 from kiln_vllm.upstream import AsyncLLM
 
 

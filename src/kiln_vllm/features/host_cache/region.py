@@ -3,20 +3,12 @@
 One thread maps 2 GB a second and unmaps 11. With a cache of 176 GiB the agents would wait a minute more.
 """
 
-import ctypes
 import mmap
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
+from kiln_vllm.entrypoint import memory_files
 from kiln_vllm.upstream import SharedOffloadRegion
-
-THREADS = 8
-_POPULATE_WRITE = 23
-# Unlike Python's own, it lets other threads run.
-_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
-    ("madvise", ctypes.CDLL(None))
-)
 
 
 class Region(SharedOffloadRegion):
@@ -32,7 +24,7 @@ class Region(SharedOffloadRegion):
     def _map_segments(self) -> None:
         super()._map_segments()
         if self._is_populated:  # all of it, since each rank pins all of it
-            self._advise(_POPULATE_WRITE)
+            self._advise(memory_files.POPULATE_WRITE)
 
     def cleanup(self) -> None:
         if self.mmap_obj:
@@ -42,8 +34,6 @@ class Region(SharedOffloadRegion):
 
     def _advise(self, advice: int) -> None:
         """Each rank begins with other files."""
-        base = ctypes.addressof(ctypes.c_char.from_buffer(self.mmap_obj))
         first = self._shard[0] * len(self._segments) // self._shard[1]
-        with ThreadPoolExecutor(THREADS) as threads:
-            for _, offset, length in self._segments[first:] + self._segments[:first]:
-                threads.submit(_madvise, base + offset, length, advice)
+        segments = self._segments[first:] + self._segments[:first]
+        memory_files.advise([(self.mmap_obj, offset, length) for _, offset, length in segments], advice)

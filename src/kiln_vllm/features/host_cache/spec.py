@@ -1,7 +1,5 @@
 """vLLM's tiered host cache, in the memory files that the entry point opened. The copies are all vLLM's."""
 
-import fcntl
-import os
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,8 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from kiln_vllm.entrypoint import host_memory
-from kiln_vllm.plugin.feature import logger
+from kiln_vllm.entrypoint import memory_files
 from kiln_vllm.upstream import TieringOffloadingSpec, shared_offload_region
 
 
@@ -19,8 +16,9 @@ class HostCache(TieringOffloadingSpec):
 
     def __init__(self, config: Any) -> None:
         extra = config.extra_config
-        self._files = [Path(f"/proc/{extra['holder']}/fd/{each}") for each in extra["descriptors"]]
-        size = self._settle(int(extra["cpu_bytes_to_use"]), extra["may_shrink"])
+        self._files = memory_files.paths(extra["holder"], extra["descriptors"])
+        # By now the memory that others hold can be seen.
+        size = memory_files.settle(self._files, int(extra["cpu_bytes_to_use"]), extra["may_shrink"])
         own = replace(config, engine_id=uuid.uuid4().hex, extra_config={**extra, "cpu_bytes_to_use": size})
         super().__init__(own)
 
@@ -34,19 +32,6 @@ class HostCache(TieringOffloadingSpec):
         for tier in manager.secondary_tiers:
             tier.attach(manager.primary_tier)
         return manager
-
-    def _settle(self, size: int, may_shrink: bool) -> int:
-        """The first rank to come sizes the files for all. By now the memory that others hold can be seen."""
-        with self._files[0].open("rb") as first:
-            fcntl.flock(first, fcntl.LOCK_EX)
-            if settled := os.fstat(first.fileno()).st_size:
-                return settled
-            if may_shrink and (most := host_memory.host_bytes("MemAvailable") * 2 // 3) < size:
-                logger.warning("Others hold the host's memory, so its cache has only %.1f GiB.", most / 2**30)
-                size = most
-            for path in self._files:
-                os.truncate(path, size)  # only the part that vLLM maps takes memory
-        return size
 
     @contextmanager
     def _linked(self) -> Iterator[None]:

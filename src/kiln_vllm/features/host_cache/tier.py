@@ -11,7 +11,7 @@ from typing import Any
 
 from kiln.errors import KilnError
 from kiln_vllm.histories import identity
-from kiln_vllm.histories.settings import Settings
+from kiln_vllm.histories.settings import Settings, owner
 from kiln_vllm.histories.store import Store
 from kiln_vllm.histories.tiers import STORE, Tier
 from kiln_vllm.histories.writer import Writer
@@ -34,8 +34,8 @@ class HistoryTier(SecondaryTierManager):
         self.block_bytes, self.blocks = self.block_size_bytes, offloading_spec.num_chunks
         self._block_tokens = max(offloading_spec.tokens_per_block) * offloading_spec.blocks_per_chunk
         layout = config.groups, config.cache, config.kv_cache_layout, config.model.dtype, self.block_bytes
-        release = repr((settings["release"], settings["files"], layout))
-        self._store = Store(Path(settings["root"]), release, settings["gib"] << 30, settings["hours"])
+        bounds = settings["gib"] << 30, settings["hours"]
+        self._store = Store(Path(settings["root"]), owner(settings), repr(layout), *bounds)
         self._writer = Writer(self._store, self, settings["daily_gib"] << 30, _tell)
         self._is_usable = _has_the_same_files(settings)
         self._readers = ThreadPoolExecutor(_THREADS, "kiln-history-read")
