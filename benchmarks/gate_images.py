@@ -90,6 +90,7 @@ SMALL_GLM: Tables = {
         "extra_body": {
             "tools": [{"type": "function", "function": TOOL | {"strict": True}}],
             "tool_choice": "required",
+            "parallel_tool_calls": False,
             "frequency_penalty": 2,  # or it may pad the arguments with blanks for ever
             "thinking_token_budget": 8,
             "max_tokens": 256,
@@ -152,7 +153,8 @@ def write_plan(trial: Trial, args: argparse.Namespace, out: Path, arms: list[dic
     plan: Tables = {"server": {"spare": True}}
     for tables in (SMALL_GLM, trial.small, own) if args.small_glm else (own,):
         for name, table in tables.items():
-            plan[name] = plan.get(name, {}) | table
+            if name in trial.gates or name not in DEMANDED:
+                plan[name] = plan.get(name, {}) | table
     path = out / "plan.toml"
     path.write_text(
         "".join(
