@@ -46,7 +46,7 @@ NIGHT = Trial(
         "screening": {"spread": 0.02, "finalists": 1},
         "fixed-work": {
             "input_tokens": 256,
-            "output_tokens": 320,
+            "output_tokens": 640,
             "requests_per_stream": 1,
             "first_token_requests": 8,
             "margin": 0.05,

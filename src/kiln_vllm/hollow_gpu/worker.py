@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from cuda.bindings import runtime
+from vllm.utils import host_memory
 from vllm.v1.kv_offload.cpu.platforms import cuda as offloading
 from vllm.v1.outputs import LogprobsTensors
 from vllm.v1.worker.gpu_worker import Worker
@@ -24,8 +25,9 @@ class HollowWorker(Worker):
         # FlashInfer's all-reduce reaches CUDA's runtime in two ways that a preloaded library does not catch.
         cuda_ipc.find_loaded_library = lambda name: os.environ["LD_PRELOAD"]
         runtime.cudaSetDevice = lambda device: (runtime.cudaError_t.cudaSuccess,)
-        # So does the host cache, which would then copy as it does when its memory cannot be pinned.
-        offloading._get_cudart = lambda: offloading.CudaRTLibrary(os.environ["LD_PRELOAD"])
+        # So do HiSparse and the host cache, to pin their memory.
+        library = offloading.CudaRTLibrary(os.environ["LD_PRELOAD"])
+        offloading._get_cudart = host_memory._cudart = lambda: library
         super().init_device()
         sample, to_host = self.model_runner.sample, LogprobsTensors.to_cpu_nonblocking
 
