@@ -52,12 +52,11 @@ def take_memory(files: Sequence[Path], size: int, weights: int, environ: Mapping
             return False
         time.sleep(_POLL_SECONDS)
     size = memory_files.settle(files, size, may_shrink=False)
-    # vLLM rounds the parts to its blocks, so it may use one file fewer than this, or less of the last.
-    count = min(len(files), size // memory_files.LEAST_BYTES_IN_A_FILE)
-    mappings = []
-    for path in files[: max(0, count - 1)]:
+    # vLLM rounds the size down to its blocks, so of a small cache it may make one part fewer than this.
+    parts, mappings = size // memory_files.LEAST_BYTES_IN_A_FILE, []
+    for path in files[: max(0, parts - 1)]:
         with path.open("r+b") as file:
-            mappings.append(mmap.mmap(file.fileno(), size // count))
+            mappings.append(mmap.mmap(file.fileno(), size // min(parts, len(files))))
     memory_files.advise([(each, 0, len(each)) for each in mappings], memory_files.POPULATE_WRITE)
     return True
 

@@ -32,7 +32,7 @@ def taken(files):
 
 @pytest.mark.parametrize(
     ("size", "room", "weights", "expected"),
-    [(64, 200, 100, 62), (4, 200, 100, 3), (0.5, 200, 100, 0), (64, 160, 100, None), (64, 90, 0, None)],
+    [(64, 200, 100, 64), (4, 200, 100, 3), (0.5, 200, 100, 0), (64, 160, 100, None), (64, 90, 0, None)],
 )
 def test_memory_is_taken_only_where_it_leaves_room(files, monkeypatch, size, room, weights, expected):
     monkeypatch.setattr(host_memory, "room_bytes", lambda: room * MIB)
@@ -50,7 +50,7 @@ def test_memory_that_the_old_release_holds_is_taken_once_that_is_gone(files, mon
         time.sleep(0.3)
         before = taken(files)
         hold.unlink()
-        assert (before, taking.result(), taken(files)) == (0, True, 62)
+        assert (before, taking.result(), taken(files)) == (0, True, 64)
 
 
 def test_the_releases_own_latest_blocks_are_read_as_far_as_there_is_room(tmp_path, monkeypatch):
