@@ -26,6 +26,13 @@ TAKEN = {
         "get_current_vllm_config()",
         "set_current_vllm_config(vllm_config, check_compile=, prefix=)",
     ],
+    "vllm.distributed.kv_transfer.kv_connector.v1.offloading.scheduler": [
+        "OffloadingConnectorScheduler._req_status",
+        "OffloadingConnectorScheduler._store_handlers",
+    ],
+    "vllm.distributed.kv_transfer.kv_connector.v1.offloading.store_triggers.base": [
+        "StoreTriggerHandler.on_load_scheduled(req_status, num_cached_tokens)"
+    ],
     "vllm.entrypoints.anthropic.protocol": ["translate_error_type(status_code)"],
     "vllm.entrypoints.anthropic.serving": [
         "AnthropicServingMessages.messages_full_converter(generator)",
@@ -325,6 +332,7 @@ TAKEN = {
         "Scheduler.kv_holding_waiting",
         "Scheduler.prefill_kv_stopped",
         "Scheduler._next_waiting_queue(take_async_kv)",
+        "Scheduler._build_kv_connector_meta(connector, scheduler_output)",
     ],
     "vllm.v1.engine.async_llm": [
         (
@@ -376,6 +384,7 @@ TAKEN = {
     ],
     "vllm.v1.kv_offload.base": ["LookupResult.HIT", "LookupResult.MISS", "Medium.STORAGE"],
     "vllm.v1.kv_offload.cpu": ["shared_offload_region.SHM_PATH"],
+    "vllm.v1.kv_offload.cpu.manager": ["CPUOffloadingManager._num_chunks"],
     "vllm.v1.kv_offload.cpu.shared_offload_region": [
         (
             "SharedOffloadRegion.__init__(engine_id, num_chunks, rank, kv_bytes_per_chunk, cpu_page_size, "

@@ -156,6 +156,20 @@ def test_a_request_with_no_room_is_seldom_looked_up_and_starts_as_soon_as_it_wou
     assert looks < 0.1 * vllms_looks
 
 
+@pytest.mark.parametrize(("chunks", "copied"), [(8, 1), (14, 2)])
+def test_only_a_cache_larger_than_the_gpus_gets_a_history_again(serve, monkeypatch, chunks, copied):
+    engine, ranks = serve(size=(chunks + 0.5) * CHUNK * ((LAYERS + 1) * 576 * 2 + 5 * 132) / 2**30)
+    cache = engine.scheduler.connector.connector_scheduler.manager.primary_tier
+    monkeypatch.setattr(cache, "_allocate_chunks", taken := mock.Mock(wraps=cache._allocate_chunks))
+    for turn in range(2):
+        stamping_engine.ask(engine, str(turn), range(5 * CHUNK + 10 + turn), 2)
+        while engine.scheduler.has_requests() or engine.batch_queue:
+            engine.step_fn()
+        cache.reset_cache()  # as other histories would, while this one stays on the GPUs
+    assert sum(len(call.args[0]) for call in taken.call_args_list) // 5 == copied
+    assert ranks.wrong == 0
+
+
 def test_an_urgent_request_does_not_wait_behind_one_with_no_room(serve):
     engine, _ = serve("--scheduling-policy=priority")
     stamping_engine.ask(engine, "first", range(8 * CHUNK), 300)

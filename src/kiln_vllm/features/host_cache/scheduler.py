@@ -1,9 +1,6 @@
-"""Do not try a request that has found no room on the GPUs again until some has been freed.
+"""Spare the engine two kinds of work that vLLM would do for the host cache again and again."""
 
-vLLM tries in every step. Each time it finds the whole history in the host cache, pins it and lets it go,
-which takes the host longer than the rest of a decode step does.
-"""
-
+from itertools import product
 from typing import Any
 
 from kiln_vllm.upstream import Scheduler
@@ -13,6 +10,12 @@ MOST_STEPS = 32
 
 
 class PatientScheduler(Scheduler):
+    """It does not try a request that has found no room on the GPUs again until some has been freed.
+
+    vLLM tries in every step. Each time it finds the whole history in the host cache, pins it and lets it go,
+    which takes the host longer than the rest of a decode step does.
+    """
+
     _offered = _refused = None  # requests
     _free_then = _steps_left = 0
 
@@ -37,3 +40,23 @@ class PatientScheduler(Scheduler):
 
     def _free_now(self) -> int:
         return int(self.kv_cache_manager.block_pool.get_num_free_blocks())
+
+
+class ThriftyScheduler(PatientScheduler):
+    """A host cache that is smaller than the GPUs' gets each block once, on its way to the store.
+
+    vLLM copies out all that the cache lacks of a history in each turn, and the next history pushes it out.
+    """
+
+    def _build_kv_connector_meta(self, connector: Any, step: Any) -> Any:
+        extra = self.vllm_config.kv_transfer_config.kv_connector_extra_config
+        if step.scheduled_new_reqs and "holder" in extra:
+            accounts = connector.connector_scheduler
+            blocks = accounts.manager.primary_tier._num_chunks * extra["blocks_per_chunk"]
+            if blocks < self.kv_cache_manager.block_pool.num_gpu_blocks:
+                for request, copier in product(step.scheduled_new_reqs, accounts._store_handlers.values()):
+                    # As after a load, it then begins past these tokens.
+                    copier.on_load_scheduled(
+                        accounts._req_status[request.req_id], request.num_computed_tokens
+                    )
+        return super()._build_kv_connector_meta(connector, step)
