@@ -10,6 +10,7 @@ import json
 import os
 import threading
 import time
+import uuid
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -61,7 +62,9 @@ class Writer:
 
     def history(self, count):
         """With its tokens, of which it has at least `count`."""
-        history = History({f"tool_{n}": self.text(DESCRIPTION) for n in range(TOOLS)}, self.text(RESULT), [])
+        run = uuid.uuid4().hex[:8]  # or the server would have an earlier run's turns in its cache
+        tools = {f"tool_{n}": f"{run} {self.text(DESCRIPTION)}" for n in range(TOOLS)}
+        history = History(tools, self.text(RESULT), [])
         size = THOUGHT + ARGUMENT + RESULT
         while (lack := count - len(tokens := ask(self._server, "/tokenize", history.chat())["tokens"])) > 0:
             history.turns.extend(self.turn(size) for _ in range(lack // (2 * size) + 1))

@@ -37,7 +37,7 @@ def begin(arranged: Flags, environ: Mapping[str, str]) -> None:
             threading.Thread(target=_end_with, args=[server], daemon=True).start()
             if take_memory(memory_files.paths(server, extra["descriptors"]), size, weights, environ):
                 for each in stores:
-                    read_histories(each, min(size, host_memory.room_bytes() - weights))
+                    keep_reading(each, size, weights, environ)
     finally:
         os._exit(0)
 
@@ -59,6 +59,15 @@ def take_memory(files: Sequence[Path], size: int, weights: int, environ: Mapping
             mappings.append(mmap.mmap(file.fileno(), size // min(parts, len(files))))
     memory_files.advise([(each, 0, len(each)) for each in mappings], memory_files.POPULATE_WRITE)
     return True
+
+
+def keep_reading(stored: settings.Settings, size: int, weights: int, environ: Mapping[str, str]) -> None:
+    """Once more when the old release has gone, which frees its memory and may have written more."""
+    if standby.is_held(environ):
+        read_histories(stored, min(size, host_memory.room_bytes() - weights))
+    while standby.is_held(environ):
+        time.sleep(_POLL_SECONDS)
+    read_histories(stored, min(size, host_memory.room_bytes() - weights))
 
 
 def read_histories(stored: settings.Settings, room: int) -> None:

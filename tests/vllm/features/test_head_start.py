@@ -70,6 +70,20 @@ def test_the_releases_own_latest_blocks_are_read_as_far_as_there_is_room(tmp_pat
     assert read == dict.fromkeys(["0001", "0101", "0201"], 4096 + CHECKSUM_BYTES)
 
 
+def test_histories_are_read_again_with_the_room_that_the_old_release_leaves(tmp_path, monkeypatch):
+    (hold := tmp_path / "hold").touch()
+    rooms = []
+
+    def read(stored, room):
+        rooms.append(room)
+        hold.unlink(missing_ok=True)
+
+    monkeypatch.setattr(host_memory, "room_bytes", lambda: 39 if hold.exists() else 75)
+    monkeypatch.setattr(head_start, "read_histories", read)
+    head_start.keep_reading({}, 32, 31, {"KILN_HOLD": str(hold)})
+    assert rooms == [8, 32]
+
+
 SERVER = """
 import json, os, sys
 from kiln.formats import flags

@@ -356,6 +356,21 @@ def test_other_requests_decode_while_a_history_is_read(serve, monkeypatch):
     assert (ranks.cached, ranks.wrong) == (STORED // AGENTS, 0)
 
 
+def test_an_engine_with_nothing_to_run_waits_for_the_store_and_does_not_spin(serve, monkeypatch):
+    found(serve())
+    read = store.Store.read
+    monkeypatch.setattr(store.Store, "read", lambda *args: time.sleep(1) or read(*args))
+    monkeypatch.setattr(scheduler, "IDLE_SECONDS", 600)
+    engine, ranks = serve()
+    stamping_engine.ask(engine, "stored", random.Random(0).choices(range(1000), k=HISTORY), 1)
+    steps = 0
+    while "stored" in engine.scheduler.requests:
+        engine.step_fn()
+        steps += 1
+    assert steps < 20
+    assert (ranks.cached, ranks.wrong) == (STORED // AGENTS, 0)
+
+
 def test_a_block_whose_memory_is_reused_while_it_is_written_is_seen_to_be(serve):
     engine, _ = serve(size=0.02)
     converse(engine, turns=1)

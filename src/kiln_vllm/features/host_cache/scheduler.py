@@ -1,4 +1,4 @@
-"""Spare the engine two kinds of work that vLLM would do for the host cache again and again."""
+"""Spare the engine work that vLLM would do for the host cache again and again."""
 
 from itertools import product
 from typing import Any
@@ -7,6 +7,8 @@ from kiln_vllm.upstream import Scheduler
 
 # It is tried this often all the same, which keeps its history among the host cache's latest.
 MOST_STEPS = 32
+# A request that arrives at an engine with nothing to run waits this long at most.
+IDLE_SECONDS = 0.05
 
 
 class PatientScheduler(Scheduler):
@@ -48,9 +50,21 @@ class ThriftyScheduler(PatientScheduler):
     vLLM copies out all that the cache lacks of a history in each turn, and the next history pushes it out.
     """
 
+    def schedule(self, *args: Any, **kwargs: Any) -> Any:
+        """Empty steps only look the waiting histories up again, and keep Python's lock from the readers."""
+        step = super().schedule(*args, **kwargs)
+        if not self.running and not step.total_num_scheduled_tokens and self._has_our_cache():
+            for tier in self.connector.connector_scheduler.manager.secondary_tiers:
+                tier.wait_for_load(IDLE_SECONDS)
+        return step
+
+    def _has_our_cache(self) -> bool:
+        transfer = self.vllm_config.kv_transfer_config
+        return transfer is not None and "holder" in transfer.kv_connector_extra_config
+
     def _build_kv_connector_meta(self, connector: Any, step: Any) -> Any:
         extra = self.vllm_config.kv_transfer_config.kv_connector_extra_config
-        if step.scheduled_new_reqs and "holder" in extra:
+        if step.scheduled_new_reqs and self._has_our_cache():
             accounts = connector.connector_scheduler
             blocks = accounts.manager.primary_tier._num_chunks * extra["blocks_per_chunk"]
             if blocks < self.kv_cache_manager.block_pool.num_gpu_blocks:

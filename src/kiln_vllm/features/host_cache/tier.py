@@ -99,6 +99,10 @@ class HistoryTier(SecondaryTierManager):
         results, self._results = self._results, []
         return results
 
+    def wait_for_load(self, seconds: float) -> None:
+        if self._loading:
+            wait(self._loading[2], seconds)
+
     def drain_jobs(self) -> None:
         while self._waiting:
             self._results.append(JobResult(self._waiting.popleft().job_id, success=True))
