@@ -384,6 +384,21 @@ TAKEN = {
     ],
     "vllm.v1.kv_offload.base": ["LookupResult.HIT", "LookupResult.MISS", "Medium.STORAGE"],
     "vllm.v1.kv_offload.cpu": ["shared_offload_region.SHM_PATH"],
+    "vllm.v1.kv_offload.cpu.engines.factory": ["CopyEngineFactory._registry"],
+    "vllm.v1.kv_offload.cpu.engines.torch": [
+        "TorchCopyEngine.__init__(config, *, device_to_cpu)",
+        "TorchCopyEngine.new_stream()",
+        "TorchCopyEngine.close()",
+        "TorchCopyStream.__init__(engine)",
+        "TorchCopyStream.abort()",
+        "TorchCopyStream.done()",
+        "TorchCopyStream.make_compute_wait()",
+        "TorchCopyStream.submit(batch, num_ops)",
+        "TorchCopyStream.synchronize()",
+        "TorchCopyStream.wait_for(previous)",
+        "TorchCopyStream.wait_for_compute()",
+        "TorchCopyStream._engine",
+    ],
     "vllm.v1.kv_offload.cpu.manager": ["CPUOffloadingManager._num_chunks"],
     "vllm.v1.kv_offload.cpu.shared_offload_region": [
         (

@@ -30,6 +30,11 @@ def _reasoner(name: str) -> None:
         upstream.ReasoningParserManager.register_lazy_module(parser, classes.__name__, name)
 
 
+def _copier(name: str) -> None:
+    """Not by `register`, which refuses to replace vLLM's own."""
+    upstream.CopyEngineFactory._registry["torch"] = partial(classes.extended, name)
+
+
 POINTS: dict[str, Callable[[str], object]] = {
     "DeepseekV32ForCausalLM": _model("GlmMoeDsaForCausalLM"),
     "DeepseekV32MTP": _model("DeepseekV32MTPModel"),
@@ -44,6 +49,7 @@ POINTS: dict[str, Callable[[str], object]] = {
     "HFConfigParser": lambda name: upstream.register_config_parser("hf")(classes.extended(name)),
     "HfRenderer": _renderer,
     "Glm47MoeParserReasoningAdapter": _reasoner,
+    "TorchCopyEngine": _copier,
 }
 
 # vLLM has no extension point for these. The patch takes the class from `classes`.

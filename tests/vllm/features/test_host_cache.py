@@ -19,7 +19,7 @@ from vllm.v1.kv_offload.cpu.platforms import cuda
 from kiln.formats import flags
 from kiln_vllm.entrypoint import head_start, host_cache, host_memory, memory_files
 from kiln_vllm.facts import Facts
-from kiln_vllm.features.host_cache import client, scheduler, tier
+from kiln_vllm.features.host_cache import client, copies, scheduler, tier
 from kiln_vllm.histories import settings, store, writer
 from tests.vllm.support import stamping_engine, stamping_ranks
 from tests.vllm.support.glm_in_vllm import PROFILES, engine_config
@@ -73,6 +73,27 @@ def serve(model, start, monkeypatch, tmp_path_factory):
     serve.stop = stop
     yield serve
     stop()
+
+
+@pytest.fixture
+def quick_copies(monkeypatch):
+    """Each ends within its step, so that steps can be counted."""
+    submit = copies.Stream.submit
+    monkeypatch.setattr(copies.Stream, "submit", lambda own, *args: submit(own, *args) or own.synchronize())
+
+
+def before_copies(monkeypatch, loads=lambda: None, stores=lambda: None):
+    def copy(*addresses, is_src_access_order_any):
+        (loads if is_src_access_order_any else stores)()
+        whole(*addresses)
+
+    whole = cuda.ops.swap_blocks_batch
+    monkeypatch.setattr(cuda.ops, "swap_blocks_batch", copy)
+
+
+def finish(engine):
+    while engine.scheduler.has_requests() or engine.batch_queue:
+        engine.step_fn()
 
 
 def converse(engine, together=False, turns=3, salt=None):
@@ -130,12 +151,12 @@ def test_a_history_that_is_larger_than_the_cache_is_not_offered_at_every_later_s
     engine, _ = serve(size=0.008)
     stamping_engine.ask(engine, "large", range(HISTORY + 3 * CHUNK), 1)
     stamping_engine.ask(engine, "later", range(3), 3 * REPLY)
-    while engine.scheduler.has_requests() or engine.batch_queue:
-        engine.step_fn()
+    finish(engine)
     assert not engine.scheduler.connector.connector_scheduler._draining_req_ids
 
 
 @pytest.mark.patch("graph-steps")
+@pytest.mark.usefixtures("quick_copies")
 def test_a_request_with_no_room_is_seldom_looked_up_and_starts_as_soon_as_it_would_have(serve, monkeypatch):
     def wait_for_room():
         engine, ranks = serve(image_id=str(scheduler.MOST_STEPS))
@@ -163,8 +184,7 @@ def test_only_a_cache_larger_than_the_gpus_gets_a_history_again(serve, monkeypat
     monkeypatch.setattr(cache, "_allocate_chunks", taken := mock.Mock(wraps=cache._allocate_chunks))
     for turn in range(2):
         stamping_engine.ask(engine, str(turn), range(5 * CHUNK + 10 + turn), 2)
-        while engine.scheduler.has_requests() or engine.batch_queue:
-            engine.step_fn()
+        finish(engine)
         cache.reset_cache()  # as other histories would, while this one stays on the GPUs
     assert sum(len(call.args[0]) for call in taken.call_args_list) // 5 == copied
     assert ranks.wrong == 0
@@ -188,6 +208,51 @@ def test_evicted_histories_come_back_whole_to_every_rank(serve, together):
     assert counted["from the host"] > 0.7 * counted["asked"]
     assert counted["from the GPU"] + counted["from the host"] == ranks.cached
     assert ranks.wrong == 0
+
+
+def test_other_requests_decode_while_a_history_is_copied_from_the_host(serve, monkeypatch):
+    may_load = threading.Event()
+    before_copies(monkeypatch, loads=lambda: may_load.wait(60))
+    engine, ranks = serve()
+    converse(engine, turns=1)
+    stamping_engine.ask(engine, "evicted", random.Random(0).choices(range(1000), k=HISTORY), REPLY)
+    stamping_engine.ask(engine, "new", [1, 2, 3], REPLY)
+    while "new" in engine.scheduler.requests:
+        engine.step_fn()
+    assert "evicted" not in ranks.requests
+    may_load.set()
+    finish(engine)
+    assert (ranks.cached, ranks.wrong) == (HISTORY - CHUNK, 0)
+
+
+@pytest.mark.parametrize("waits", [True, False])
+def test_a_step_waits_for_a_slow_copy_of_the_blocks_that_it_reuses(serve, monkeypatch, waits):
+    def take_longer_than_two_prompts():
+        is_reused.wait(1 if waits else 60)
+
+    is_reused = threading.Event()
+    before_copies(monkeypatch, stores=take_longer_than_two_prompts)
+    if not waits:
+        monkeypatch.setattr(copies.Stream, "make_compute_wait", lambda _: None)
+    engine, ranks = serve()
+    for name, first in (("early", 0), ("later", 1)):
+        stamping_engine.ask(engine, name, range(first, 9 * CHUNK + 9), 1)
+        while name not in ranks.requests or ranks.requests[name].computed < 9 * CHUNK:
+            engine.step_fn()
+    is_reused.set()
+    finish(engine)
+    stamping_engine.ask(engine, "again", range(9 * CHUNK + 9), 1)
+    finish(engine)
+    assert ranks.cached >= 8 * CHUNK and (ranks.wrong == 0) == waits
+
+
+@pytest.mark.parametrize("direction", ["loads", "stores"])
+def test_a_history_whose_copy_fails_is_computed_again(serve, monkeypatch, direction):
+    before_copies(monkeypatch, **{direction: mock.Mock(side_effect=RuntimeError("the driver refused"))})
+    monkeypatch.setattr(cuda, "_clear_pending_device_error", cleared := mock.Mock())
+    engine, ranks = serve()
+    converse(engine, turns=2)
+    assert cleared.called and ranks.cached < HISTORY and ranks.wrong == 0
 
 
 @pytest.mark.patch("host-cache-region")
@@ -351,11 +416,11 @@ def test_other_requests_decode_while_a_history_is_read(serve, monkeypatch):
         engine.step_fn()
     assert list(ranks.requests) == ["new"]
     may_read.set()
-    while engine.scheduler.has_requests() or engine.batch_queue:
-        engine.step_fn()
+    finish(engine)
     assert (ranks.cached, ranks.wrong) == (STORED // AGENTS, 0)
 
 
+@pytest.mark.usefixtures("quick_copies")
 def test_an_engine_with_nothing_to_run_waits_for_the_store_and_does_not_spin(serve, monkeypatch):
     found(serve())
     read = store.Store.read

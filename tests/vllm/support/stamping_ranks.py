@@ -28,7 +28,7 @@ REJECTED = 255
 
 
 def stand_in_for_cuda(monkeypatch, shared_memory, ranks):
-    """Copies are made at once, between the addresses that vLLM gives."""
+    """The CPU copies, between the addresses that vLLM gives."""
 
     def copy_blocks(sources, targets, sizes, **_):
         for source, target, size in zip(sources.tolist(), targets.tolist(), sizes.tolist(), strict=True):
@@ -36,6 +36,9 @@ def stand_in_for_cuda(monkeypatch, shared_memory, ranks):
 
     monkeypatch.setattr(torch.cuda, "Stream", mock.Mock)
     monkeypatch.setattr(torch.cuda, "stream", nullcontext)
+    monkeypatch.setattr(torch.cuda, "Event", mock.Mock)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
     monkeypatch.setattr(torch.accelerator, "current_stream", mock.Mock)
     monkeypatch.setattr(cuda.ops, "swap_blocks_batch", copy_blocks)
     monkeypatch.setattr(cuda.CudaRuntime, "register_host", lambda *_: False)
@@ -106,6 +109,8 @@ class StampingRanks(mock.MagicMock):
         self.aggregator = KVOutputAggregator.from_connector(connector, self.size)
 
     def execute_model(self, step, non_block=False):
+        for connector in self.connectors:
+            connector.handle_preemptions(step)
         if not step.total_num_scheduled_tokens:
             return done(self.gathered([connector.no_forward(step) for connector in self.connectors]))
         for connector in self.connectors:

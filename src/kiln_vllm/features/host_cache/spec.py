@@ -1,4 +1,4 @@
-"""vLLM's tiered host cache, in the memory files that the entry point opened. The copies are all vLLM's."""
+"""vLLM's tiered host cache, in the memory files that the entry point opened."""
 
 import uuid
 from collections.abc import Iterator
